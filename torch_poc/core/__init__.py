@@ -1,0 +1,1 @@
+"""The engine's vocabulary: nodes, cursors, blocks, specs, seeds, checkpoints and errors."""

@@ -1,0 +1,122 @@
+"""Stacks elements into one batch with the same tree."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from torch_poc.core import tree
+from torch_poc.core.spec import torch_dtype
+
+Allocator: TypeAlias = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+"""Gives the memory that a batch is written into: the heap, or staging memory on the way to a device."""
+
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+def heap(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def collate(values: Sequence[Any], allocate: Allocator, path: tuple[Any, ...] = ()) -> Any:
+    """Leaves stack into tensors if they are numbers, arrays, tensors or lists of numbers, or else gather in a list."""
+    first = values[0]
+    if not tree.is_branch(type(first)):
+        return _stack(values, allocate, path)
+    keys = tree.children(first).keys()
+    rows = values
+    if type(first) not in (tuple, dict) or len(set(map(type, values))) > 1:
+        rows = [tree.children(v) if tree.is_branch(type(v)) else {} for v in values]
+    try:
+        columns = [[row[key] for row in rows] for key in keys] if len(set(map(len, rows))) == 1 else None
+    except KeyError:
+        columns = None
+    if columns is None:
+        _refuse(values, path, "fields", lambda v: tree.is_branch(type(v)) and sorted(map(str, tree.children(v))))
+    assert columns is not None
+    return tree.rebuild(first, [collate(c, allocate, (*path, k)) for k, c in zip(keys, columns, strict=True)])
+
+
+def stack_tensors(values: Sequence[torch.Tensor], allocate: Allocator) -> torch.Tensor:
+    """`torch.stack`, into the allocator's memory where the result is a plain host tensor."""
+    first = values[0]
+    plain = allocate is not heap and is_plain(first) and first.is_cpu
+    if plain and all([type(v) is torch.Tensor and v.dtype is first.dtype and not v.requires_grad for v in values]):
+        return torch.stack(tuple(values), out=allocate((len(values), *first.shape), first.dtype))
+    return torch.stack(tuple(values))
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is no more than its bytes, shape and dtype."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def _stack(values: Sequence[Any], allocate: Allocator, path: tuple[Any, ...]) -> Any:
+    first = values[0]
+    try:
+        if isinstance(first, torch.Tensor):
+            if set(map(type, values)) != {type(first)}:
+                if any(v is None for v in values):
+                    return list(values)
+                values = [torch.as_tensor(v) for v in values]
+            return stack_tensors(values, allocate)
+        dtype = torch_dtype(first.dtype) if isinstance(first, np.ndarray) and first.nbytes >= 4096 else None
+        if dtype is not None and all(isinstance(v, np.ndarray) and v.dtype == first.dtype for v in values):
+            out = allocate((len(values), *first.shape), dtype)
+            np.stack(values, out=out.numpy())
+            return out
+        return _stack_numbers(values, path) if _is_numeric(values) else list(values)
+    except (ValueError, RuntimeError):
+        if any(v is None for v in values):
+            return list(values)
+        _refuse(values, path, "shape", _shape)
+        raise
+
+
+def _is_numeric(values: Sequence[Any]) -> bool:
+    """Judged by the first value that lists hold; lists that hold nothing count as numbers."""
+    for value in values:
+        if isinstance(value, np.ndarray):
+            return torch_dtype(value.dtype) is not None
+        if not isinstance(value, list):
+            return isinstance(value, _NUMBERS)
+        if value:
+            return not isinstance(value[0], np.ndarray) and _is_numeric(value)
+    return True
+
+
+def _stack_numbers(values: Sequence[Any], path: tuple[Any, ...]) -> Any:
+    array = np.array(values)
+    if array.dtype.kind in "fuO" and isinstance(values[0], int | list):
+        # NumPy would round integers that do not fit, by making them floats.
+        exact = np.array(values, dtype=object).ravel().tolist()
+        if any(type(v) is int and not -(2**63) <= v < 2**63 for v in exact):
+            raise OverflowError(f"cannot stack {tree.field_name(path)}: an integer does not fit in int64.")
+    if torch_dtype(array.dtype) is None:
+        return list(values)
+    if array.size == 0 and isinstance(values[0], list):
+        array = array.astype(np.int64)
+    return torch.from_numpy(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
+
+
+def _shape(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, list):
+        inner = {_shape(item) for item in value}
+        return (len(value), *(inner.pop() if len(inner) == 1 else ("ragged",) * bool(inner)))
+    return tuple(getattr(value, "shape", ()))
+
+
+def _refuse(values: Sequence[Any], path: tuple[Any, ...], what: str, measure: Callable[[Any], Any]) -> None:
+    first = measure(values[0])
+    for i, value in enumerate(values):
+        if (other := measure(value)) != first:
+            advice = "Use padded_batch, or map" if what == "shape" else "Map"
+            raise ValueError(
+                f"cannot stack {tree.field_name(path)}: element 0 has {what} {first} but element {i} has "
+                f"{what} {other or '()'}. {advice} the elements to the same {what} first."
+            ) from None

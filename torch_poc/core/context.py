@@ -1,0 +1,71 @@
+"""What a cursor is opened with, besides its node and its state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch_poc.core import seeds
+from torch_poc.core.cursor import Ahead, Cursor, State
+from torch_poc.core.errors import CheckpointError
+from torch_poc.core.node import Node
+from torch_poc.core.selection import ALL, Selection
+
+
+@dataclass
+class Run:
+    """What all the cursors of one pass share."""
+
+    seed: int
+    epoch: int
+    owner: object
+    """The dataset or loader whose staging memory this pass uses."""
+    replicated: bool = False
+    """Whether other processes compute this same stream, and each keeps its own part of it."""
+    witnesses: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """How far each step that selects by value has come, and a checksum of its choices; see `ops.filter`."""
+    pools: dict[Node, Any] = field(default_factory=dict)
+    """The process pools, by the node that they serve."""
+    checked: set[object] = field(default_factory=set)
+    """The functions that were seen to leave the global generators alone."""
+    ignored: int = 0
+    """How many bad elements `ignore_errors` has dropped."""
+    wrap: Callable[[Node, Cursor], Cursor] | None = None
+    """Lets an observer stand between each cursor and its reader."""
+
+
+class Context(NamedTuple):
+    run: Run
+    key: tuple[int, ...] = ()
+    """The input position, in each enclosing `interleave`, of the dataset that this step belongs to."""
+    passes: tuple[int, ...] = ()
+    """The pass number of each enclosing `repeat`."""
+    branch: tuple[int | str, ...] = ()
+    """Which input this is of each later step that has several."""
+    decides: bool = False
+    """Whether a later step selects elements by their values."""
+    background: bool = False
+    """Whether this step runs on a thread beside the consumer's."""
+
+    def open(self, node: Node, state: State = None, selection: Selection = ALL) -> Cursor:
+        count = 0
+        if isinstance(state, Ahead):
+            state, count = state.state, state.count
+        cursor = node.open(self, state) if selection is ALL else node.select(self, state, selection)
+        if count and (found := cursor.skip(count)) < count:
+            cursor.close()
+            raise CheckpointError(
+                f"{node.label()}: the stream now ends {count - found} elements before the checkpoint's position. "
+                "Its data has changed, or a function's result depends on more than its argument."
+            )
+        return cursor if self.run.wrap is None else self.run.wrap(node, cursor)
+
+    def seed_for(self, node: Node, seed: int | None, *, each_pass: bool = True) -> int:
+        """The seed of a random step here. Equal seeds give equal orders; no two unseeded steps share one."""
+        when = (self.run.epoch, self.passes) if each_pass else ()
+        if seed is not None:
+            return seeds.derive(seed, when, self.key)
+        return seeds.derive(self.run.seed, node.fingerprint, self.branch if each_pass else (), when, self.key)
+
+    def place(self, node: Node) -> str:
+        """A name for this cursor of `node` that no other cursor of the pass has."""
+        return f"{seeds.derive(node.fingerprint, self.key, self.passes, self.branch):x}"

@@ -1,0 +1,172 @@
+"""Cursors: running steps."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, TypeAlias
+
+from torch_poc.core.block import EMPTY, Block, Objects, join
+
+State: TypeAlias = Any
+"""A position: None for the start, or numbers, strings, nodes and `Ahead`s in nested tuples. Never changed."""
+
+BLOCK_ELEMENTS = 1 << 16
+BLOCK_BYTES = 4 << 20
+BLOCK_SECONDS = 0.004
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """The position `count` elements after `state`. Any node opens at one: it opens at `state`, and skips."""
+
+    state: State
+    count: int
+
+
+def ahead(state: State, count: int) -> State:
+    if not count:
+        return state
+    return Ahead(state.state, state.count + count) if isinstance(state, Ahead) else Ahead(state, count)
+
+
+class Cursor(ABC):
+    """A position in a node's stream. One thread uses it at a time.
+
+    What goes wrong with an element is returned as its failure. A cursor that raises is only closed afterwards.
+    """
+
+    @abstractmethod
+    def read(self, n: int) -> Block:
+        """The next elements: at least one and at most `n`, or none at the end, and from then on."""
+
+    @abstractmethod
+    def state(self) -> State:
+        """The position after the last element read. Called for every block, so it must be cheap."""
+
+    def skip(self, n: int) -> int:
+        """Pass over `n` elements, and return how many there were."""
+        left, pacer = n, Pacer()
+        while left and (block := pacer.read(self, left)):
+            left -= len(block)
+        return n - left
+
+    def close(self) -> None:  # noqa: B027
+        """Free threads and files, the inputs' too."""
+
+
+class Relay(Cursor):
+    """A cursor with one input.
+
+    Its state may be its input's own only if it yields one element for each that it reads. Otherwise it wraps that
+    state, in a tuple of one at least, so that an `Ahead` is counted in the right stream.
+    """
+
+    def __init__(self, input: Cursor) -> None:
+        self.input = input
+
+    def close(self) -> None:
+        self.input.close()
+
+
+class Buffer(Relay):
+    """Holds what its input has produced and its reader has not yet taken.
+
+    Its position is the input's from before the held block, plus a count: so it saves no elements. The input
+    may return more elements than it is asked for.
+    """
+
+    def __init__(self, input: Cursor) -> None:
+        self.input = input
+        self.block: Block = EMPTY
+        self.taken = self.left = 0
+        self.mark: State = None
+        self._each: int | None = None
+
+    def hold(self, mark: State, block: Block) -> None:
+        """Hold `block`, which the input produced from the position `mark`."""
+        self.mark, self.block, self.taken, self.left, self._each = mark, block, 0, len(block), None
+
+    def fill(self, n: int) -> int:
+        """Read about `n` elements unless some are held, and return how many are."""
+        if not self.left:
+            self.hold(self.input.state(), self.input.read(n))
+        return self.left
+
+    def loadable(self) -> int:
+        """How many of the held elements fill a block once loaded; one at least."""
+        if self._each is None:
+            self._each = self.block.loaded_nbytes // len(self.block) + 1
+        return max(1, BLOCK_BYTES // self._each)
+
+    def read(self, n: int) -> Block:
+        n = min(n, self.fill(n))
+        block, start = self.block, self.taken
+        self.taken += n
+        self.left -= n
+        if not self.left:
+            self.block = EMPTY
+            if not start:
+                return block
+        return block[start : start + n]
+
+    def skip(self, n: int) -> int:
+        held = len(self.read(n)) if self.left and n else 0
+        return held + (self.input.skip(n - held) if n > held else 0)
+
+    def state(self) -> State:
+        return ahead(self.mark, self.taken) if self.left else self.input.state()
+
+
+class Overflow(Buffer):
+    """For a step whose `read(n)` may make more than `n` elements at once, and which has no `skip`."""
+
+    def skip(self, n: int) -> int:
+        return Cursor.skip(self, n)
+
+
+class Pacer:
+    """Sizes blocks: one element at first, and more only while they come quickly and stay small."""
+
+    def __init__(self, seconds: float = BLOCK_SECONDS) -> None:
+        self.size = 1
+        self.seconds = seconds
+
+    def note(self, count: int, seconds: float, nbytes: int) -> None:
+        """Learn from what a block of `count` elements cost."""
+        fits = count * min(self.seconds / max(seconds, 1e-9), BLOCK_BYTES / max(nbytes, 1))
+        self.size = max(1, int(min(fits, max(8 * count, self.size), BLOCK_ELEMENTS)))
+
+    def read(self, cursor: Cursor, n: int = BLOCK_ELEMENTS) -> Block:
+        start = perf_counter()
+        block = cursor.read(min(n, self.size))
+        self.note(len(block), perf_counter() - start, block.nbytes)
+        return block
+
+
+class Loading(Relay):
+    """Gives its input's elements loaded, in blocks that stay small in time and in bytes."""
+
+    def __init__(self, input: Cursor, most: int = BLOCK_ELEMENTS) -> None:
+        self.input, self.most = input, most
+        self.pacer = Pacer()
+
+    def read(self, n: int) -> Objects:
+        start = perf_counter()
+        block = self.input.read(min(n, self.most, self.pacer.size)).load()
+        self.pacer.note(len(block), perf_counter() - start, block.nbytes)
+        return block
+
+    def skip(self, n: int) -> int:
+        return self.input.skip(n)
+
+    def state(self) -> State:
+        return self.input.state()
+
+
+def read_fully(cursor: Cursor, n: int) -> Block:
+    """The next `n` elements; fewer only at the end."""
+    blocks = []
+    while n and (block := cursor.read(min(n, BLOCK_ELEMENTS))):
+        blocks.append(block)
+        n -= len(block)
+    return join(blocks)

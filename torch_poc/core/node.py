@@ -1,0 +1,174 @@
+"""Nodes: frozen descriptions of steps. A node's text and fingerprint come from its fields."""
+
+import dataclasses
+import hashlib
+import reprlib
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+
+from torch_poc.core import tree
+from torch_poc.core.cursor import Cursor, State
+from torch_poc.core.selection import ALL, Picker, Selection
+
+if TYPE_CHECKING:
+    from torch_poc.core.context import Context
+
+INFINITE = -1
+UNKNOWN = -2
+AUTOTUNE = -1
+
+NEUTRAL = {"neutral": True}
+"""Metadata of a field that does not decide the stream, and so is no part of the fingerprint."""
+
+FUNCTION_NAMES: dict[Callable[..., Any], str] = {}
+"""The names under which functions are registered."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One step of a pipeline, with the steps before it among its fields. It defines `open` or `select`."""
+
+    name: ClassVar[str]
+    neutral: ClassVar[bool] = False
+    """Whether the step leaves its input's stream and checkpoints as they are, as `prefetch` does."""
+    moves_only: ClassVar[bool] = False
+    """Whether it only orders and groups its inputs' elements, and never loads them or asks for failures."""
+    keeps_elements: ClassVar[bool] = False
+    """Whether every element that it yields is one of its input's, unchanged."""
+
+    def open(self, ctx: "Context", state: State) -> Cursor:
+        """A cursor at `state`. Inputs are opened through `ctx.open`."""
+        return self.select(ctx, state, ALL)
+
+    def select(self, ctx: "Context", state: State, selection: Selection) -> Cursor:
+        """A cursor over a part of the stream."""
+        inner, passed = state or (None, 0)
+        return Picker(ctx.open(self, inner), selection, passed, self.gains_by_skipping)
+
+    def cardinality(self) -> int:
+        return UNKNOWN
+
+    def spec(self) -> Any:
+        """A tree of `Spec`s, or None if not even the tree is known."""
+        return None
+
+    @property
+    def indexable(self) -> bool:
+        """Whether `select` takes positions in any order. The cardinality is then a count."""
+        return False
+
+    @property
+    def gains_by_skipping(self) -> bool:
+        """Whether `skip` saves calls to a user's function."""
+        return self.moves_only and any(node.gains_by_skipping for node in self.inputs)
+
+    @property
+    def draws_seed(self) -> bool:
+        """Whether the step's order comes from the root seed."""
+        return False
+
+    @property
+    def external_state(self) -> bool:
+        """Whether the step's elements depend on state that no graph or checkpoint can hold, as a generator's do."""
+        return False
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the last step that places elements has put them; None if there is none."""
+        return next((device for node in self.inputs if (device := node.device) is not None), None)
+
+    @property
+    def inputs(self) -> tuple["Node", ...]:
+        return tuple(leaf for value in self.arguments().values() for leaf in _nodes(value))
+
+    def with_inputs(self, change: Callable[["Node"], "Node"]) -> "Node":
+        """This step over `change(input)` for each input."""
+        changed = {name: tree.map_leaves(change, value) for name, value in self.arguments().items() if _nodes(value)}
+        return dataclasses.replace(self, **changed) if changed else self
+
+    def walk(self) -> Iterator["Node"]:
+        """Every step, each after its inputs."""
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+    def arguments(self, *, neutral: bool = True) -> dict[str, Any]:
+        fields = dataclasses.fields(self)
+        return {f.name: getattr(self, f.name) for f in fields if neutral or "neutral" not in f.metadata}
+
+    def identity(self) -> dict[str, str]:
+        """What decides this step's stream besides its inputs, as text by argument."""
+        return {name: _identify(v) for name, v in self.arguments(neutral=False).items() if not _nodes(v)}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        inputs = [node.fingerprint for node in self.inputs]
+        if self.neutral:
+            return inputs[0]
+        return hashlib.blake2b(repr((self.name, self.identity(), inputs)).encode(), digest_size=8).hexdigest()
+
+    def label(self) -> str:
+        """How errors and plans speak of this step."""
+        defaults = {f.name: f.default for f in dataclasses.fields(self)}
+        shown = [
+            f"{name}={_show(value)}"
+            for name, value in self.arguments().items()
+            if not _nodes(value) and value is not defaults[name] and not name.startswith("_")
+        ]
+        return f"{self.name}({', '.join(shown)})"
+
+    def __repr__(self) -> str:
+        inputs = [repr(node) for node in self.inputs]
+        if len(inputs) > 1:
+            return f"[{', '.join(inputs)}].{self.label()}"
+        return ".".join([*inputs, self.label()])
+
+    _tree_leaf = True
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Step(Node):
+    """A node with one input, whose count and spec it keeps unless it says otherwise."""
+
+    input: Node
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.input,)
+
+    def cardinality(self) -> int:
+        return self.input.cardinality()
+
+    def spec(self) -> Any:
+        return self.input.spec()
+
+
+def _nodes(value: Any) -> list[Node]:
+    """The inputs that a field holds: a node, or a tuple or dict of them."""
+    return [leaf for leaf in tree.leaves(value) if isinstance(leaf, Node)]
+
+
+def _identify(value: Any) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, bool | int | float | str | bytes | torch.dtype | None) or hasattr(value, "_tree_leaf"):
+        return repr(value)
+    if tree.is_branch(type(value)):
+        return f"({', '.join(f'{k}={_identify(v)}' for k, v in tree.children(value).items())})"
+    if isinstance(value, list):
+        return f"list[{len(value)}]"
+    if callable(value):
+        return next((name for fn, name in FUNCTION_NAMES.items() if fn is value), "function")
+    return type(value).__name__
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return _identify(value)
+    if callable(value):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return repr(str(value)) if isinstance(value, str | torch.device) else reprlib.repr(value)

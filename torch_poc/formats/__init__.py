@@ -1,0 +1,1 @@
+"""One file format a file: its node and its cursor."""

@@ -1,0 +1,49 @@
+"""Local files that references point into. A shuffle may refer to thousands, so only the latest stay open."""
+
+import os
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from torch_poc.core.errors import DataError
+
+MOST_OPEN = 64
+
+
+class Descriptor:
+    """Closes with its last holder, so a file may leave the open set while a kernel still reads it."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.fd)
+
+
+_opened: "deque[weakref.ref[LocalFile]]" = deque()
+
+
+class LocalFile:
+    def __init__(self, path: str, size: int) -> None:
+        self.path, self.size = path, size
+        self._descriptor: Descriptor | None = None
+
+    def open(self) -> Descriptor:
+        if (descriptor := self._descriptor) is None:
+            descriptor = Descriptor(os.open(self.path, os.O_RDONLY))
+            if (size := os.fstat(descriptor.fd).st_size) != self.size:
+                raise DataError(f"{self.path} had {self.size} bytes when its reader was made, and now has {size}.")
+            self._descriptor = descriptor
+            _opened.append(weakref.ref(self))
+            if len(_opened) > MOST_OPEN and (oldest := _opened.popleft()()):
+                oldest._descriptor = None
+        return descriptor
+
+    def will_need(self, offset: int, size: int) -> None:
+        with suppress(OSError, DataError):  # Reading will say so, at the right element.
+            descriptor = self.open()
+            os.posix_fadvise(descriptor.fd, offset, size, os.POSIX_FADV_WILLNEED)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalFile, (self.path, self.size)

@@ -1,0 +1,109 @@
+"""How a pipeline is run: which steps go to which processes. A plan never changes the stream or its checkpoints."""
+
+import multiprocessing
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch_poc.core.node import Node
+from torch_poc.ops.elementwise import Elementwise
+from torch_poc.ops.filter import Filter
+from torch_poc.ops.poc import Poc
+from torch_poc.ops.pooled import LoadBlocks, Pooled
+from torch_poc.ops.to import To
+from torch_poc.runtime.pool import ProcessPool
+from torch_poc.runtime.staging import Shelf
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The processes that a loader lends to a pipeline's stateless steps."""
+
+    count: int
+    depth: int = 2
+    timeout: float = 0
+    context: Any = None
+    setup: Callable[[int], None] | None = None
+    on_devices: bool = False
+    persistent: bool = False
+
+
+class Plan:
+    def __init__(self, node: Node, owner: object, workers: Workers | None = None) -> None:
+        self.owner, self.workers = owner, workers
+        self._lent: list[Pooled] = []
+        """The steps that share the loader's pool."""
+        self._kept: ProcessPool | None = None
+        self.node = self._loaded(node)
+
+    def _loaded(self, node: Node) -> Node:
+        """`node`, for a reader that looks at its elements."""
+        node, deferred = self._deferred(node)
+        if not deferred:
+            return node
+        assert self.workers is not None
+        pooled = Pooled(node, self.workers.count, "processes", self.workers.depth, self.workers.timeout)
+        self._lent.append(pooled)
+        return pooled
+
+    def _deferred(self, node: Node) -> tuple[Node, bool]:
+        """`node` with its functions left for workers to call, as far up as elements are only moved; and if any is."""
+        if self.workers is not None and self._portable(node):
+            if isinstance(node, Elementwise):
+                return replace(node, input=self._deferred(node.input)[0], _lazy=True), True
+            if isinstance(node, Filter):
+                judge, rest = node.split()
+                return rest(self._loaded(judge)), False
+            if node.moves_only:
+                inputs = {input: self._deferred(input) for input in node.inputs}
+                return node.with_inputs(lambda input: inputs[input][0]), any(flag for _, flag in inputs.values())
+        if isinstance(node, Pooled):
+            return replace(node, input=node.input.with_inputs(self._loaded)), False
+        node = node.with_inputs(self._loaded)
+        if isinstance(node, To) and isinstance(below := node.input, Pooled) and self._feeds_gpu(below, node):
+            fused = replace(below, target=node.target)
+            self._lent = [fused if pooled is below else pooled for pooled in self._lent]
+            return fused, False
+        return node, False
+
+    def _portable(self, node: Node) -> bool:
+        """Whether the step and its input stay off the GPU, or workers may use one."""
+        if any(isinstance(step, To) and step.target.type != "cpu" for step in node.walk()):
+            return False
+        assert self.workers is not None
+        return self.workers.on_devices or not any(isinstance(step, Poc) and step.uses_gpu for step in node.walk())
+
+    @staticmethod
+    def _feeds_gpu(pooled: Pooled, to: To) -> bool:
+        return pooled.executor == "processes" and pooled.target is None and to.target.type == "cuda" and _may_fork()
+
+    def start_pools(self) -> dict[Node, ProcessPool]:
+        """A running pool for each step that wants processes. Where there may be none, such steps use threads."""
+        steps = [step for step in self.node.walk() if isinstance(step, Pooled) and step.executor == "processes"]
+        if not steps or not _may_fork():
+            return {}
+        nodes, shelf = list(self.node.walk()), Shelf(self.owner)
+        pools: dict[Node, ProcessPool] = {}
+        if self._lent and (workers := self.workers):
+            pool = self._kept
+            if pool is None or not pool.alive:
+                pool = ProcessPool(LoadBlocks(nodes, workers.setup), workers.count, shelf, workers.context)
+                self._kept = pool if workers.persistent else None
+            pools = dict.fromkeys(self._lent, pool)
+        for step in steps:
+            if step not in pools:
+                pools[step] = ProcessPool(LoadBlocks(nodes), step.size, shelf)
+        return pools
+
+    def stop_pools(self, pools: dict[Node, ProcessPool]) -> None:
+        for pool in pools.values():
+            if pool is not self._kept or not pool.alive:
+                pool.close()
+
+    def close(self) -> None:
+        if self._kept is not None:
+            self._kept.close()
+
+
+def _may_fork() -> bool:
+    return not multiprocessing.current_process().daemon

@@ -1,0 +1,1 @@
+"""One operator a file: its node and its cursor."""

@@ -1,0 +1,126 @@
+"""batch: consecutive elements stacked into one."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from torch_poc.core import tree
+from torch_poc.core.block import EMPTY, Block, Index, Indices, Objects, join
+from torch_poc.core.collate import Allocator, heap
+from torch_poc.core.context import Context
+from torch_poc.core.cursor import BLOCK_ELEMENTS, Cursor, Relay, State, read_fully
+from torch_poc.core.node import Step
+
+Combine: TypeAlias = Callable[[list[Any], Allocator], Any]
+"""A built-in, pure way to make one batch of some elements."""
+
+
+def as_list(items: list[Any], allocate: Allocator) -> list[Any]:
+    return items
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch(Step):
+    name = "batch"
+    moves_only = True
+    batch_size: int
+    drop_last: bool = False
+    stack: bool = True
+    """Whether batches are stacked; if not they are lists, for a `collate_fn`."""
+
+    def cardinality(self) -> int:
+        length = self.input.cardinality()
+        return length if length < 0 else self.count_of(length)
+
+    def count_of(self, length: int) -> int:
+        return length // self.batch_size if self.drop_last else -(-length // self.batch_size)
+
+    def spec(self) -> Any:
+        spec = self.input.spec()
+        size = self.batch_size if self.drop_last else None
+        return tree.map_leaves(lambda leaf: leaf.stacked(size), spec) if spec is not None and self.stack else None
+
+    def combine(self) -> Combine | None:
+        return None if self.stack else as_list
+
+    def open(self, ctx: Context, state: State) -> Cursor:
+        return _BatchCursor(self, ctx.open(self.input, state and state[0]))
+
+
+class _BatchCursor(Relay):
+    def __init__(self, step: Batch, input: Cursor) -> None:
+        self.step, self.input, self.combine = step, input, step.combine()
+
+    def read(self, n: int) -> Block:
+        size = self.step.batch_size
+        rows = self.input.read(min(n * size, BLOCK_ELEMENTS))
+        if rest := -len(rows) % size:
+            rows = join([rows, read_fully(self.input, rest)])
+        count = self.step.count_of(len(rows))
+        if not count:
+            return EMPTY
+        bounds = np.minimum(np.arange(count + 1) * min(size, len(rows)), len(rows))
+        return Batches(rows, bounds, self.combine)
+
+    def skip(self, n: int) -> int:
+        return self.step.count_of(self.input.skip(n * self.step.batch_size))
+
+    def state(self) -> State:
+        return (self.input.state(),)
+
+
+class Batches(Block):
+    """Batches that are not yet stacked: batch i is made of `rows[bounds[i]:bounds[i + 1]]`, and `bounds[0]` is 0.
+
+    Whoever loads them chooses the memory, so they are written once, straight into where they are needed.
+    """
+
+    def __init__(self, rows: Block, bounds: Indices, combine: Combine | None = None) -> None:
+        self.rows = rows if len(rows) == bounds[-1] else rows[: int(bounds[-1])]
+        self.bounds, self.combine = bounds, combine
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: Index) -> "Batches":
+        if isinstance(index, slice):
+            start, stop, _ = index.indices(len(self))
+            bounds = self.bounds[start : max(start, stop) + 1]
+            return Batches(self.rows[int(bounds[0]) : int(bounds[-1])], bounds - bounds[0], self.combine)
+        starts = self.bounds[index]
+        sizes = self.bounds[index + 1] - starts
+        bounds = _bounds(sizes)
+        return Batches(self.rows[np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], sizes)], bounds, self.combine)
+
+    def load(self, allocate: Allocator = heap) -> Objects:
+        bounds = self.bounds.tolist()
+        if self.combine is None:
+            return Objects.of(self.rows.batches(bounds, allocate))
+        return Objects.of([self.rows[a:b].load().merged(self.combine, allocate) for a, b in pairwise(bounds)])
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+    @property
+    def loaded_nbytes(self) -> int:
+        return self.rows.loaded_nbytes
+
+    @property
+    def kind(self) -> Hashable:
+        return Batches, self.combine
+
+    def joined(self, blocks: Sequence["Batches"]) -> "Batches":
+        sizes = np.concatenate([np.diff(block.bounds) for block in blocks])
+        return Batches(join([block.rows for block in blocks]), _bounds(sizes), self.combine)
+
+    def origin(self, position: int) -> str | None:
+        first = self.rows.origin(int(self.bounds[position]))
+        return first and f"the batch that starts with {first}"
+
+
+def _bounds(sizes: Indices) -> Indices:
+    return np.concatenate([[0], np.cumsum(sizes)])

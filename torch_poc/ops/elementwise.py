@@ -1,0 +1,185 @@
+"""The base of steps that turn each element into one, and keep nothing between elements."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from torch_poc.core import spec
+from torch_poc.core.block import Block, Index, Indices, Objects, join
+from torch_poc.core.collate import Allocator, heap
+from torch_poc.core.context import Context
+from torch_poc.core.cursor import Cursor, Pacer, Relay, State
+from torch_poc.core.errors import Failure, annotate
+from torch_poc.core.node import NEUTRAL, Step
+from torch_poc.core.selection import Selection
+from torch_poc.runtime import generators
+from torch_poc.runtime.devices import FORK_ADVICE
+
+MOST_CALLS = 2048
+"""A function's largest block. It bounds the surprise when cheap, small results turn slow or large."""
+
+
+def collect(results: Iterator[Any], count: int, where: Callable[[int], str]) -> Objects:
+    """Run a `map` object, which goes on after an exception, to its end. `where(i)` describes call i."""
+    items: list[Any] = []
+    failures = {}
+    while len(items) < count:
+        try:
+            items.extend(results)
+            if len(items) < count:
+                raise StopIteration  # The function did, and `extend` took it for the end.
+        except Exception as error:
+            if "re-initialize CUDA in forked" in str(error):
+                annotate(error, FORK_ADVICE)
+            failures[len(items)] = Failure.of(error, where(len(items)))
+            items.append(None)
+    return Objects(items, failures)
+
+
+def over_good(block: Objects, apply: Callable[[list[Any], Index], Objects]) -> Objects:
+    """`apply(items, their places)` to the elements that have not failed. Failures keep their places."""
+    if not block.failures:
+        return apply(block.items, slice(None))
+    good = np.array([i for i in range(len(block)) if i not in block.failures], np.int64)
+    results = block.results()
+    for i, result in zip(good.tolist(), apply(block[good].items, good).results(), strict=True):
+        results[i] = result
+    return Objects.of(results)
+
+
+def describe(step: Step, block: Block, place: int, position: int) -> str:
+    origin = block.origin(place)
+    return f"in {step.label()}, at element {position} of its input" + (f" ({origin})" if origin else "")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Elementwise(Step):
+    """Defines `calls`. Selections pass through it, so it never runs for an element that is skipped."""
+
+    output_spec: Any = field(default=None, kw_only=True, metadata=NEUTRAL)
+    _lazy: bool = field(default=False, kw_only=True, metadata=NEUTRAL)
+    """Whether it hands on blocks that are yet to be computed, for a pool further down."""
+
+    def calls(self, items: list[Any], positions: Indices, seed: int) -> Iterator[Any]:
+        """A `map` object that gives the result for each item."""
+        raise NotImplementedError
+
+    def seed_in(self, ctx: Context) -> int:
+        return 0
+
+    def surroundings(self) -> AbstractContextManager[Any]:
+        """Entered around the calls of each block."""
+        return nullcontext()
+
+    @property
+    def user_function(self) -> object | None:
+        """The function that must not draw from a global generator where it decides the stream."""
+        return None
+
+    def spec(self) -> Any:
+        return self.output_spec
+
+    @property
+    def indexable(self) -> bool:
+        return self.input.indexable
+
+    @property
+    def gains_by_skipping(self) -> bool:
+        return True
+
+    def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
+        inner, count = (state, 0) if self.neutral else state or (None, 0)
+        return _ElementwiseCursor(self, ctx, ctx.open(self.input, inner, selection), selection, count)
+
+    def checked(self, result: Any) -> Any:
+        spec.check(f"{self.name}: output_spec", self.output_spec, spec.spec_of(result))
+        return result
+
+
+class _ElementwiseCursor(Relay):
+    def __init__(self, step: Elementwise, ctx: Context, input: Cursor, selection: Selection, count: int) -> None:
+        self.step, self.ctx, self.input, self.selection, self.count = step, ctx, input, selection, count
+        self.seed = step.seed_in(ctx)
+        self.pacer = Pacer()
+
+    def read(self, n: int) -> Block:
+        step, fn = self.step, self.step.user_function
+        watch = self.ctx.decides and fn is not None and generators.must_check(self.ctx, fn)
+        block = self.input.read(n if step._lazy and not watch else min(n, self.pacer.size, MOST_CALLS))
+        if not block:
+            return block
+        pending = Pending(step, self.seed, block, self.selection.indices(self.count, len(block)))
+        self.count += len(block)
+        if watch:
+            with generators.forbidden(self.ctx, step, fn):
+                return pending.load()
+        if step._lazy:
+            return pending
+        start = perf_counter()
+        done = pending.load()
+        self.pacer.note(len(done), perf_counter() - start, max(done.nbytes, block.loaded_nbytes))
+        return done
+
+    def skip(self, n: int) -> int:
+        skipped = self.input.skip(n)
+        self.count += skipped
+        return skipped
+
+    def state(self) -> State:
+        return self.input.state() if self.step.neutral else (self.input.state(), self.count)
+
+
+class Pending(Block):
+    """A step's results for a block of its input, computed when and where this is loaded."""
+
+    def __init__(self, step: Elementwise, seed: int, input: Block, positions: Indices) -> None:
+        self.step, self.seed, self.input, self.positions = step, seed, input, positions
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: Index) -> "Pending":
+        return Pending(self.step, self.seed, self.input[index], self.positions[index])
+
+    def load(self, allocate: Allocator = heap) -> Objects:
+        loaded = self.input.load()
+        done = over_good(loaded, self._apply)
+        for i, failure in loaded.failures.items():
+            if failure.salvage is not None:
+                assert isinstance(done.failures, dict)
+                done.failures[i] = replace(failure, salvage=partial(self._salvaged, failure.salvage, i))
+        return done
+
+    def _apply(self, items: list[Any], places: Index) -> Objects:
+        step, positions = self.step, self.positions[places]
+
+        def where(i: int) -> str:
+            return describe(step, self.input, i if isinstance(places, slice) else places[i], positions[i])
+
+        results = step.calls(items, positions, self.seed)
+        with step.surroundings():
+            return collect(results if step.output_spec is None else map(step.checked, results), len(items), where)
+
+    def _salvaged(self, salvage: Callable[[], Any], place: int) -> Any:
+        rest = Objects.of([salvage()])
+        return over_good(rest, lambda items, _: self._apply(items, np.array([place] * len(items), int))).results()[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self.input.nbytes + self.positions.nbytes
+
+    @property
+    def kind(self) -> Hashable:
+        return self.step, self.seed
+
+    def joined(self, blocks: Sequence["Pending"]) -> "Pending":
+        positions = np.concatenate([block.positions for block in blocks])
+        return Pending(self.step, self.seed, join([block.input for block in blocks]), positions)
+
+    def origin(self, position: int) -> str | None:
+        return self.input.origin(position)

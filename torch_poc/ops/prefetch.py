@@ -1,0 +1,146 @@
+"""prefetch: runs its input on a thread, ahead of the consumer."""
+
+import threading
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from torch_poc.core.block import EMPTY, Block
+from torch_poc.core.context import Context
+from torch_poc.core.cursor import BLOCK_ELEMENTS, Buffer, Cursor, Pacer, State
+from torch_poc.core.node import AUTOTUNE, NEUTRAL, Step
+from torch_poc.core.selection import Selection
+from torch_poc.ops.random_map import reseeds_this_process
+
+# With AUTOTUNE: at least this many blocks, and more, up to a limit, while they fit in the bytes.
+_FEWEST_BLOCKS, _MOST_BLOCKS, _MOST_BYTES = 2, 8, 32 << 20
+_JOIN_SECONDS = 2.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transparent(Step):
+    """A step that changes when or where its input runs, and neither its stream nor its checkpoints."""
+
+    neutral = keeps_elements = True
+
+    @property
+    def indexable(self) -> bool:
+        return self.input.indexable
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prefetch(Transparent):
+    name = "prefetch"
+    buffer_size: int = field(default=AUTOTUNE, metadata=NEUTRAL)
+
+    def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
+        if self.buffer_size == 0 or reseeds_this_process(self.input, ctx):
+            return ctx.open(self.input, state, selection)
+        return ReadAhead(
+            _PrefetchCursor(ctx._replace(background=True).open(self.input, state, selection), self.buffer_size)
+        )
+
+
+class ReadAhead(Buffer):
+    """For a cursor that works ahead of its reader, and so can skip only until it has `begun`."""
+
+    def skip(self, n: int) -> int:
+        return Cursor.skip(self, n) if self.input.begun else self.input.skip(n)  # type: ignore[attr-defined]
+
+
+class _PrefetchCursor(Cursor):
+    """Gives whole blocks, whatever it is asked for. Its thread starts at the first read, and then owns the input."""
+
+    def __init__(self, input: Cursor, limit: int) -> None:
+        self.input, self.limit = input, limit
+        self.mark = input.state()
+        self.queue: deque[tuple[Block | BaseException, State, int]] = deque()
+        self.count = self.nbytes = 0
+        self.changed = threading.Condition()
+        self.closed = False
+        self.thread: threading.Thread | None = None
+        self.stream: torch.cuda.Stream | None = None
+
+    def _room(self) -> int:
+        """How many elements may be read now."""
+        if self.limit != AUTOTUNE:
+            return self.limit - self.count
+        full = len(self.queue) >= _MOST_BLOCKS or (len(self.queue) >= _FEWEST_BLOCKS and self.nbytes >= _MOST_BYTES)
+        return 0 if full else BLOCK_ELEMENTS
+
+    def _produce(self, grad: bool) -> None:
+        torch.set_grad_enabled(grad)
+        pacer, block = Pacer(), None
+        try:
+            with nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
+                while block is None or block:
+                    with self.changed:
+                        self.changed.wait_for(lambda: self.closed or self._room() > 0)
+                        if self.closed:
+                            return
+                        room = self._room()
+                    start = perf_counter()
+                    block = self.input.read(min(room, pacer.size)).prepared()
+                    nbytes = block.nbytes
+                    pacer.note(len(block), perf_counter() - start, nbytes)
+                    self._put(block, self.input.state(), len(block), nbytes)
+        except BaseException as error:
+            self._put(error, None, 0, 0)
+        finally:
+            self.input.close()
+
+    def _put(self, item: Block | BaseException, mark: State, count: int, nbytes: int) -> None:
+        with self.changed:
+            if not self.closed:
+                self.queue.append((item, mark, nbytes))
+                self.count += count
+                self.nbytes += nbytes
+                self.changed.notify_all()
+
+    def read(self, n: int) -> Block:
+        if self.thread is None:
+            # Work that the thread queues on a GPU goes to the consumer's device and stream.
+            self.stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+            arguments: Any = (torch.is_grad_enabled(),)
+            self.thread = threading.Thread(target=self._produce, args=arguments, name="torch_poc-prefetch", daemon=True)
+            self.thread.start()
+        with self.changed:
+            self.changed.wait_for(lambda: self.queue or self.closed)
+            block, mark, nbytes = self.queue[0] if self.queue else (EMPTY, self.mark, 0)
+            if isinstance(block, BaseException):
+                raise block
+            if block:
+                self.queue.popleft()
+                self.mark = mark
+                self.count -= len(block)
+                self.nbytes -= nbytes
+                self.changed.notify_all()
+        if self.stream is not None and (current := torch.cuda.current_stream(self.stream.device)) != self.stream:
+            current.wait_stream(self.stream)
+        return block
+
+    @property
+    def begun(self) -> bool:
+        return self.thread is not None
+
+    def skip(self, n: int) -> int:
+        skipped = self.input.skip(n)
+        self.mark = self.input.state()
+        return skipped
+
+    def state(self) -> State:
+        return self.mark
+
+    def close(self) -> None:
+        with self.changed:
+            self.closed = True
+            self.queue.clear()
+            self.changed.notify_all()
+        if self.thread is None:
+            self.input.close()
+        elif self.thread is not threading.current_thread():
+            self.thread.join(_JOIN_SECONDS)  # A function that takes longer is left to finish on its own.

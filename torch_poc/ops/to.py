@@ -1,0 +1,120 @@
+"""to: puts elements on a device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_poc.core.block import EMPTY, Block, Index, Objects
+from torch_poc.core.collate import Allocator, heap
+from torch_poc.core.context import Context
+from torch_poc.core.cursor import Buffer, Cursor, Relay, State
+from torch_poc.core.node import NEUTRAL
+from torch_poc.core.selection import Selection
+from torch_poc.ops.prefetch import Transparent
+from torch_poc.runtime.devices import map_movable
+from torch_poc.runtime.staging import Shelf
+from torch_poc.runtime.transfer import Arrival, Transfer, transfer_to
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class To(Transparent):
+    name = "to"
+    keeps_elements = False
+    target: torch.device = field(metadata=NEUTRAL)
+
+    @property
+    def device(self) -> torch.device:
+        return self.target
+
+    def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
+        transfer = transfer_to(self.label(), self.target, Shelf(ctx.run.owner), arrays=True)
+        return _ToCursor(Buffer(ctx.open(self.input, state, selection)), transfer)
+
+
+class _ToCursor(Relay):
+    input: Buffer
+
+    def __init__(self, input: Buffer, transfer: Transfer) -> None:
+        self.input, self.transfer = input, transfer
+
+    def read(self, n: int) -> Block:
+        if not self.input.fill(n):
+            return EMPTY
+        block = self.input.read(min(n, self.input.loadable()))
+        arrival = self.transfer.send(lambda allocate: block.load(allocate).results())
+        return Arriving.of(arrival, len(block), block.loaded_nbytes, self.transfer.device)
+
+    def skip(self, n: int) -> int:
+        return self.input.skip(n)
+
+    def state(self) -> State:
+        return self.input.state()
+
+    def close(self) -> None:
+        self.transfer.close()
+        self.input.close()
+
+
+class _Shipment:
+    """The elements that crossed in one copy."""
+
+    def __init__(self, arrival: Arrival, device: torch.device) -> None:
+        self.arrival: Arrival | None = arrival
+        self.device = device
+        self.results: list[Any] = []
+        self.stream: torch.cuda.Stream | None = None
+
+    def take(self, place: int) -> Any:
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        if self.arrival is not None:
+            self.results, self.stream, self.arrival = self.arrival(), stream, None
+        elif stream is not None and self.stream is not None and stream != self.stream:
+            stream.wait_stream(self.stream)
+            map_movable(partial(_used_on, stream), self.results[place])
+        return self.results[place]
+
+
+def _used_on(stream: torch.cuda.Stream, value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_cuda:
+        value.record_stream(stream)
+    return value
+
+
+class Arriving(Block):
+    """Elements on their way to a device. Loading one makes the current stream wait for its copy."""
+
+    singly = True
+
+    def __init__(self, places: list[tuple[_Shipment, int]], each: int) -> None:
+        self.places, self.each = places, each
+
+    @classmethod
+    def of(cls, arrival: Arrival, count: int, nbytes: int, device: torch.device) -> "Arriving":
+        shipment = _Shipment(arrival, device)
+        return cls([(shipment, i) for i in range(count)], nbytes // count)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: Index) -> "Arriving":
+        places = self.places
+        return Arriving(
+            [places[i] for i in index.tolist()] if isinstance(index, np.ndarray) else places[index], self.each
+        )
+
+    def load(self, allocate: Allocator = heap) -> Objects:
+        return Objects.of([shipment.take(place) for shipment, place in self.places])
+
+    def prepared(self) -> Block:
+        return self
+
+    @property
+    def nbytes(self) -> int:
+        return self.each * len(self)
+
+    def joined(self, blocks: Sequence["Arriving"]) -> "Arriving":
+        return Arriving([place for block in blocks for place in block.places], self.each)

@@ -1,0 +1,194 @@
+"""Takes values to a device. To a GPU that is one copy from page-locked staging memory, on a side stream."""
+
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import torch
+
+from torch_poc.core.collate import Allocator, heap
+from torch_poc.runtime.devices import map_movable, move, usable
+from torch_poc.runtime.parcel import Destination, Parcel, is_stageable
+from torch_poc.runtime.shared import Mapping
+from torch_poc.runtime.staging import ALIGNMENT, Arena, Leaf, Lease, Shelf, Writer, aligned
+
+Arrival: TypeAlias = Callable[[], Any]
+"""Gives a value that was sent, ready for use on the calling thread's current stream. Call it once."""
+
+_COPIES_IN_FLIGHT = 2
+
+
+def transfer_to(step: str, device: torch.device, shelf: Shelf, arrays: bool = False) -> "Transfer":
+    device = usable(step, device)
+    return CudaTransfer(device, arrays, shelf) if device.type == "cuda" else Transfer(device, arrays)
+
+
+class Transfer:
+    """To any device, by `Tensor.to`. One thread sends; any may call an arrival."""
+
+    def __init__(self, device: torch.device, arrays: bool) -> None:
+        self.device, self.arrays = device, arrays
+
+    @staticmethod
+    def destination(device: torch.device | None, arrays: bool = False) -> Destination:
+        """How workers must pack the parcels that are forwarded to `device`."""
+        return Destination(device is not None and device.type == "cuda", arrays)
+
+    def send(self, make: Callable[[Allocator], Any]) -> Arrival:
+        """Start a value on its way. `make` builds it, in the memory that it will be copied from."""
+        return functools.partial(self._moved, make(heap))
+
+    def forward(self, parcel: Parcel) -> Arrival:
+        """Start a worker's result on its way."""
+        return lambda: self._moved(parcel.open())
+
+    def close(self) -> None:
+        pass
+
+    def _moved(self, value: Any) -> Any:
+        return map_movable(lambda item: move(item, self.device), value, self.arrays)
+
+
+class CudaTransfer(Transfer):
+    def __init__(self, device: torch.device, arrays: bool, shelf: Shelf) -> None:
+        super().__init__(device, arrays)
+        self._shelf = shelf
+        self._arena: Arena | None = None
+        self._stream = _side_stream(device)
+        self._copying: deque[tuple[torch.cuda.Event, Lease]] = deque()
+
+    def send(self, make: Callable[[Allocator], Any]) -> Arrival:
+        self._reap()
+        self._arena = self._arena or self._shelf.borrow()
+        writer = Writer(self._arena)
+        leaves: list[Leaf] = []
+
+        def stage(item: Any) -> Any:
+            if not is_stageable(item):
+                return item
+            leaves.append(writer.put(item))
+            return _Staged(len(leaves) - 1)
+
+        try:
+            value = map_movable(stage, make(writer), self.arrays)
+        except BaseException:
+            writer.abandon()
+            raise
+        land = self._upload(None if writer.slot is None else self._arena.lease(writer.slot, writer.size), leaves)
+
+        def arrive() -> Any:
+            tensors = land()
+            return map_movable(lambda x: tensors[x.index] if type(x) is _Staged else move(x, self.device), value)
+
+        return arrive
+
+    def forward(self, parcel: Parcel) -> Arrival:
+        self._reap()
+        land = self._upload(parcel.lease, parcel.layout.leaves[: parcel.layout.bound])
+        return lambda: self._moved(parcel.open(land())) if parcel.message.walk else parcel.open(land())
+
+    def close(self) -> None:
+        self._reap(keep=0)
+        if self._arena is not None:
+            self._shelf.give_back(self._arena)
+            self._arena = None
+
+    def _reap(self, keep: int = _COPIES_IN_FLIGHT) -> None:
+        """Let go of the slots whose copies are done."""
+        while self._copying and (len(self._copying) > keep or self._copying[0][0].query()):
+            self._copying[0][0].synchronize()
+            self._copying.popleft()
+
+    def _upload(self, lease: Lease | None, leaves: Sequence[Leaf]) -> Callable[[], list[torch.Tensor]]:
+        if lease is None or not leaves:
+            return list
+        _page_lock(lease.mapping, self.device)
+        start = min([leaf.offset for leaf in leaves]) // ALIGNMENT * ALIGNMENT
+        stop = aligned(max([leaf.offset + max(leaf.nbytes, 1) for leaf in leaves]))
+        with torch.cuda.stream(self._stream):
+            flat = torch.from_numpy(lease.memory[start:stop]).to(self.device, non_blocking=True)
+            copied = self._stream.record_event()
+        self._copying.append((copied, lease))
+
+        def land() -> list[torch.Tensor]:
+            stream = torch.cuda.current_stream(self.device)
+            stream.wait_event(copied)
+            flat.record_stream(stream)
+            return _separate(flat, leaves, start)
+
+        return land
+
+
+class _Staged:
+    """Stands in a value for the tensor that is on its way."""
+
+    to = move  # What `map_movable` looks for.
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def _separate(flat: torch.Tensor, leaves: Sequence[Leaf], start: int) -> list[torch.Tensor]:
+    """An ordinary tensor for each leaf in `flat`.
+
+    Views of one buffer would break `torch.save`, share a version counter, and let a kept label keep its
+    images. So only a leaf that nearly fills the buffer stays in it, and the others are copied out on the GPU.
+    """
+    tensors: list[torch.Tensor] = []
+    groups: dict[torch.dtype, tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]] = {}
+    most = flat.nbytes - max(flat.nbytes // 8, ALIGNMENT)
+    for offset, nbytes, dtype, shape, stride in leaves:
+        if dtype not in groups:
+            groups[dtype] = flat.view(dtype), [], []
+        typed, targets, sources = groups[dtype]
+        tensor = typed.as_strided(shape, stride, (offset - start) // dtype.itemsize)
+        if nbytes > most:
+            most = flat.nbytes
+        else:
+            sources.append(tensor)
+            targets.append(tensor := torch.empty_like(tensor))
+        tensors.append(tensor)
+    for dtype, (_, targets, sources) in groups.items():
+        if len(targets) > 1 and dtype in _FUSED_COPY:
+            torch._foreach_copy_(targets, sources)
+        else:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+    return tensors
+
+
+_FUSED_COPY = {
+    getattr(torch, name)
+    for name in ["bool", "uint8", "int8", "short", "int", "long", "half", "bfloat16", "float", "double"]
+}
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each GPU: torch's allocator caches memory by stream, so a new one each epoch would reserve more."""
+    return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _locker(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "torch_poc-page-lock")
+
+
+def _page_lock(mapping: Mapping, device: torch.device) -> None:
+    """Page-lock in the background, as it takes over half a second a gigabyte. Until then copies are just slower."""
+
+    def call(function: str, *arguments: int) -> bool:
+        with torch.cuda.device(device):
+            return int(getattr(torch.cuda.cudart(), function)(*arguments)) == 0
+
+    def lock() -> None:
+        mapping.touch(mapping.size)
+        if call("cudaHostRegister", mapping.address, mapping.size, 1):
+            mapping.unlock[0] = functools.partial(call, "cudaHostUnregister", mapping.address)
+
+    if not mapping.unlock:
+        mapping.unlock.append(bool)
+        _locker(os.getpid()).submit(lock)

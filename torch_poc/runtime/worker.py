@@ -1,0 +1,82 @@
+"""The life of a worker process."""
+
+import gc
+import os
+import pickle
+import queue
+import signal
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from torch_poc.core.errors import Failure
+from torch_poc.runtime import parcel
+from torch_poc.runtime.parcel import Destination
+from torch_poc.runtime.shared import SharedFile
+from torch_poc.runtime.staging import Arena, Writer
+
+FAILED = "failed"
+"""The note on a result that is a `Failure` of the whole task."""
+_ORPHAN_SECONDS = 3.0
+
+
+class Job(ABC):
+    """What the workers of a pool do."""
+
+    known: Sequence[Any] = ()
+    """Objects that every worker has already, so that tasks need only name them."""
+
+    def start(self, worker: int) -> None:  # noqa: B027
+        """Set up a new worker. If this raises, each of the worker's tasks fails with that error."""
+
+    @abstractmethod
+    def run(self, task: Any, writer: Writer) -> tuple[Any, Any]:
+        """A small note, and the result, whose tensors are best allocated by `writer`."""
+
+
+def serve(job: Job, index: int, connection: Connection, file: SharedFile) -> None:
+    gc.freeze()  # A collection would write to, and so copy, every page of objects that the parent made.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and stops the workers.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    torch.set_num_threads(1)
+    arena = Arena(file)
+    tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, tasks), daemon=True).start()
+    broken = None
+    try:
+        job.start(index)
+    except Exception as error:
+        broken = Failure.of(error, f"while starting worker {index}")
+    with suppress(ConnectionError):
+        while (data := tasks.get()) is not None:
+            connection.send_bytes(_answer(job, index, data, arena, broken))
+
+
+def _answer(job: Job, index: int, data: bytes, arena: Arena, failure: Failure | None) -> bytes:
+    start, writer = time.perf_counter(), Writer(arena)
+    if failure is None:
+        try:
+            task, destination = parcel.loads(data, job.known)
+            note, result = job.run(task, writer)
+            message = parcel.pack(result, writer, Destination._make(destination))
+            return pickle.dumps((note, time.perf_counter() - start, tuple(message)))
+        except Exception as error:
+            writer.abandon()
+            failure = Failure.of(error, f"in worker {index}, or while sending its result")
+    return pickle.dumps((FAILED, 0.0, tuple(parcel.pack(failure, Writer(arena), Destination()))))
+
+
+def _listen(connection: Connection, tasks: "queue.SimpleQueue[bytes | None]") -> None:
+    """Always reading, so that the parent never waits to send, and its death is noticed in the middle of a task."""
+    with suppress(EOFError, OSError):
+        while True:
+            tasks.put(connection.recv_bytes())
+    tasks.put(None)
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)
