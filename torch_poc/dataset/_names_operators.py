@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from torch_poc.core.ragged import Ragged
+
+__all__ = ["Ragged"]
