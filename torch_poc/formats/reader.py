@@ -1,0 +1,109 @@
+"""The node and cursor of every format that is read from one file, front to back."""
+
+import io
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from torch_poc.core.block import EMPTY, Block, failed
+from torch_poc.core.context import Context
+from torch_poc.core.cursor import Cursor, Overflow, State
+from torch_poc.core.errors import DataError, Failure, annotate
+from torch_poc.core.node import Node
+from torch_poc.storage import File, PathLike, codecs
+
+SECRET = {"neutral": True, "secret": True}
+"""Metadata of a field that may hold credentials."""
+
+Runs: TypeAlias = Generator[tuple[Block, int], None, None]
+R = TypeVar("R", bound="Reader")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FileSource(Node):
+    """A source whose first fields describe its file."""
+
+    path: str
+    size: int
+    access: dict[str, Any] | None = field(default=None, kw_only=True, metadata=SECRET)
+
+    @cached_property
+    def file(self) -> File:
+        return File(self.path, self.size, self.access)
+
+    def identity(self) -> dict[str, str]:
+        return {**super().identity(), **self.file.identity}
+
+    def label(self) -> str:
+        return f"{self.name}({self.path!r})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reader(FileSource):
+    """Defines `runs`, and adds the format's options as fields. Its position is an offset and a record number."""
+
+    compression: str | None = field(default="auto", kw_only=True)
+
+    @classmethod
+    def of(
+        cls: type[R],
+        path: PathLike,
+        storage_options: Mapping[str, Any] | None = None,
+        compression: str | None = "auto",
+        **options: Any,
+    ) -> R:
+        compression = codecs.checked(cls.name, compression)
+        file = File.of(path, storage_options)
+        return cls(file.path, file.size, access=file.access, compression=compression, **options)
+
+    def runs(self, offset: int, record: int) -> Runs:
+        """Yields blocks of any length, each with the offset after it, from a position that it has yielded before.
+
+        Both numbers are 0 at the start. `record` counts elements, failed ones too; what `offset` counts is the
+        format's own affair. A bad record that has a next one is a failure in its block. Damage that ends the file is
+        raised, after the blocks before it, and becomes its last element. Open files in a `with`: `close` ends it.
+        """
+        raise NotImplementedError
+
+    def stream(self, offset: int) -> io.RawIOBase:
+        return self.file.stream(offset, self.compression)
+
+    def damage(self, record: int, offset: int, what: str) -> DataError:
+        return DataError(f"{self.name}: {place(self.path, record, offset)}: {what}")
+
+    def open(self, ctx: Context, state: State) -> Cursor:
+        return Overflow(_ReaderCursor(self, *(state or (0, 0))))
+
+
+def place(path: str, record: int, offset: int) -> str:
+    """How errors speak of a record. Offsets count decompressed bytes."""
+    return f"{path}, record {record} at byte {offset}"
+
+
+_ENDED = -1
+
+
+class _ReaderCursor(Cursor):
+    def __init__(self, reader: Reader, offset: int, record: int) -> None:
+        self.reader, self.offset, self.record = reader, offset, record
+        self.runs = reader.runs(offset, record)
+
+    def read(self, n: int) -> Block:
+        block: Block = EMPTY
+        while not block and self.offset != _ENDED:
+            try:
+                block, self.offset = next(self.runs, (EMPTY, _ENDED))
+            except (DataError, FileNotFoundError) as error:
+                # Any other error escapes. As an element, a passing fault would shift every later position; this
+                # way the pass is closed, and the consumer's next `next` tries again from where it stands.
+                note = f"in {self.reader.label()}, at record {self.record}; the rest of the file is not read"
+                block, self.offset = failed(Failure(annotate(error, note))), _ENDED
+        self.record += len(block)
+        return block
+
+    def state(self) -> State:
+        return self.offset, self.record
+
+    def close(self) -> None:
+        self.runs.close()

@@ -1,0 +1,19 @@
+"""Tells URLs from paths, and hides the credentials that a URL may hold."""
+
+import re
+
+HIDDEN = "***"
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
+# In Azure's and Hugging Face's URLs an "@" follows a container or a repository, and there is no password.
+_USER = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@", re.IGNORECASE)
+_QUERY = re.compile(r"(https?://[^?\s]*\?)[^\s'\"]+", re.IGNORECASE)
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and _SCHEME.match(path) is not None
+
+
+def redact(text: str) -> str:
+    """`text` with the user, password and query of each URL in it hidden. A signed URL's secret is in its query."""
+    return _QUERY.sub(rf"\1{HIDDEN}", _USER.sub(f"{HIDDEN}@", text)) if "://" in text else text
