@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from torch_poc.core import external
 from torch_poc.core.cursor import Ahead, State
 from torch_poc.core.errors import CheckpointError
 from torch_poc.core.node import Node
@@ -25,8 +26,16 @@ class Position(NamedTuple):
     ignored: int = 0
 
 
-def save(node: Node, position: Position) -> dict[str, Any]:
-    text = json.dumps({"steps": _steps(node), **position._asdict()}, default=_encode, separators=(",", ":"))
+def save(node: Node, position: Position, external_state: external.Policy = "warn") -> dict[str, Any]:
+    pipelines = [node]
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, Node):  # An inner dataset that is open.
+            pipelines.append(value)
+        return _encode(value)
+
+    text = json.dumps({"steps": node.stages, **position._asdict()}, default=encode, separators=(",", ":"))
+    external.enforce(external_state, pipelines, "checkpoint", CheckpointError, stacklevel=3)
     return {"version": VERSION, "fingerprint": node.fingerprint, "state": zlib.compress(text.encode(), 1)}
 
 
@@ -46,7 +55,7 @@ def load(node: Node, checkpoint: Mapping[str, Any]) -> Position:
         raise CheckpointError(f"the checkpoint is damaged: {error}") from error
     if checkpoint["fingerprint"] != node.fingerprint:
         raise CheckpointError(
-            f"{_difference(steps, _steps(node))}. Rebuild the pipeline as it was to resume, or start a new "
+            f"{_difference(steps, node.stages)}. Rebuild the pipeline as it was to resume, or start a new "
             "iterator without the checkpoint."
         )
     return position
@@ -55,10 +64,6 @@ def load(node: Node, checkpoint: Mapping[str, Any]) -> Position:
 def fingerprint(saved: Node | str) -> str:
     """Of a node in a state, which a checkpoint holds as its fingerprint."""
     return saved if isinstance(saved, str) else saved.fingerprint
-
-
-def _steps(node: Node) -> list[tuple[str, dict[str, str]]]:
-    return [(step.name, step.identity()) for step in node.walk() if not step.neutral]
 
 
 def _difference(saved: list[Any], current: list[Any]) -> str:

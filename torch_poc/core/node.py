@@ -4,13 +4,13 @@ import dataclasses
 import hashlib
 import reprlib
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
 
-from torch_poc.core import tree
+from torch_poc.core import functions, tree
 from torch_poc.core.cursor import Cursor, State
 from torch_poc.core.selection import ALL, Picker, Selection
 
@@ -24,8 +24,8 @@ AUTOTUNE = -1
 NEUTRAL = {"neutral": True}
 """Metadata of a field that does not decide the stream, and so is no part of the fingerprint."""
 
-FUNCTION_NAMES: dict[Callable[..., Any], str] = {}
-"""The names under which functions are registered."""
+SECRET = {"neutral": True, "secret": True}
+"""Metadata of a field that may hold credentials. It is in no label, checkpoint or graph."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -77,6 +77,23 @@ class Node:
         return False
 
     @property
+    def functions(self) -> list[Any]:
+        """The functions among this step's arguments."""
+        return [leaf for value in self.arguments().values() for leaf in _callables(value)]
+
+    @property
+    def is_external(self) -> bool:
+        """Whether the step has external state, or calls a function that is marked as stateful. It is cheap."""
+        return self.external_state or (
+            bool(functions.stateful_names) and any(map(functions.is_stateful, self.functions))
+        )
+
+    @cached_property
+    def external_steps(self) -> list[str]:
+        """The labels of the steps so far that are external."""
+        return [step.label() for step in self.walk() if step.is_external]
+
+    @property
     def device(self) -> torch.device | None:
         """Where the last step that places elements has put them; None if there is none."""
         return next((device for node in self.inputs if (device := node.device) is not None), None)
@@ -97,7 +114,7 @@ class Node:
         yield self
 
     def arguments(self, *, neutral: bool = True) -> dict[str, Any]:
-        fields = dataclasses.fields(self)
+        fields = [f for f in dataclasses.fields(self) if not f.metadata.get("secret")]
         return {f.name: getattr(self, f.name) for f in fields if neutral or "neutral" not in f.metadata}
 
     def identity(self) -> dict[str, str]:
@@ -110,6 +127,11 @@ class Node:
         if self.neutral:
             return inputs[0]
         return hashlib.blake2b(repr((self.name, self.identity(), inputs)).encode(), digest_size=8).hexdigest()
+
+    @cached_property
+    def stages(self) -> list[tuple[str, dict[str, str]]]:
+        """The name and identity of each step that the fingerprint covers."""
+        return [(step.name, step.identity()) for step in self.walk() if not step.neutral]
 
     def label(self) -> str:
         """How errors and plans speak of this step."""
@@ -152,7 +174,16 @@ def _nodes(value: Any) -> list[Node]:
     return [leaf for leaf in tree.leaves(value) if isinstance(leaf, Node)]
 
 
+def _callables(value: Any) -> list[Any]:
+    if callable(value):
+        return [value]
+    branches = tree.children(value).values() if tree.is_branch(type(value)) else ()
+    return [leaf for child in branches for leaf in _callables(child)]
+
+
 def _identify(value: Any) -> str:
+    if callable(value) and (entry := functions.behind(value)):
+        return entry.name
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, bool | int | float | str | bytes | torch.dtype | None) or hasattr(value, "_tree_leaf"):
@@ -162,13 +193,15 @@ def _identify(value: Any) -> str:
     if isinstance(value, list):
         return f"list[{len(value)}]"
     if callable(value):
-        return next((name for fn, name in FUNCTION_NAMES.items() if fn is value), "function")
+        return "function"
     return type(value).__name__
 
 
 def _show(value: Any) -> str:
     if isinstance(value, torch.Tensor | np.ndarray):
         return _identify(value)
+    if isinstance(value, partial):
+        return f"partial({_show(value.func)})"
     if callable(value):
         return str(getattr(value, "__name__", type(value).__name__))
     return repr(str(value)) if isinstance(value, str | torch.device) else reprlib.repr(value)

@@ -1,9 +1,9 @@
 """What every group of Dataset's methods builds on, and the questions that a dataset answers."""
 
+import pickle
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
-
+from torch_poc.core import functions
 from torch_poc.core.errors import integer
 from torch_poc.core.node import INFINITE, Node
 from torch_poc.runtime.epochs import Epochs
@@ -49,7 +49,7 @@ class Base:
         return f"<tp.Dataset {self.node!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "node": cloudpickle.dumps(self.node)}  # So that lambdas reach spawned workers.
+        return {**vars(self), "node": functions.dumps(self.node)}  # So that lambdas reach spawned workers.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, node=cloudpickle.loads(state["node"]))
+        vars(self).update(state, node=pickle.loads(state["node"]))

@@ -15,6 +15,7 @@ from torch_poc.core.cursor import Buffer, Cursor, Relay, State
 from torch_poc.core.node import NEUTRAL
 from torch_poc.core.selection import Selection
 from torch_poc.ops.prefetch import Transparent
+from torch_poc.runtime import host_fields
 from torch_poc.runtime.devices import map_movable
 from torch_poc.runtime.staging import Shelf
 from torch_poc.runtime.transfer import Arrival, Transfer, transfer_to
@@ -25,6 +26,11 @@ class To(Transparent):
     name = "to"
     keeps_elements = False
     target: torch.device = field(metadata=NEUTRAL)
+    keep_on_host: tuple[str, ...] | None = field(default=None, metadata=NEUTRAL)
+
+    def __post_init__(self) -> None:
+        if self.keep_on_host and (known := self.input.spec()) is not None:
+            host_fields.check(self.keep_on_host, known)
 
     @property
     def device(self) -> torch.device:
@@ -32,21 +38,28 @@ class To(Transparent):
 
     def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
         transfer = transfer_to(self.label(), self.target, Shelf(ctx.run.owner), arrays=True)
-        return _ToCursor(Buffer(ctx.open(self.input, state, selection)), transfer)
+        return _ToCursor(Buffer(ctx.open(self.input, state, selection)), transfer, self.keep_on_host)
 
 
 class _ToCursor(Relay):
     input: Buffer
 
-    def __init__(self, input: Buffer, transfer: Transfer) -> None:
-        self.input, self.transfer = input, transfer
+    def __init__(self, input: Buffer, transfer: Transfer, kept: tuple[str, ...] | None) -> None:
+        self.input, self.transfer, self.kept = input, transfer, kept
 
     def read(self, n: int) -> Block:
         if not self.input.fill(n):
             return EMPTY
         block = self.input.read(min(n, self.input.loadable()))
-        arrival = self.transfer.send(lambda allocate: block.load(allocate).results())
-        return Arriving.of(arrival, len(block), block.loaded_nbytes, self.transfer.device)
+        return Arriving.of(self._send(block), len(block), block.loaded_nbytes, self.transfer.device)
+
+    def _send(self, block: Block) -> Arrival:
+        if not (kept := self.kept):
+            return self.transfer.send(lambda allocate: block.load(allocate).results())
+        arrival = self.transfer.send(
+            lambda allocate: [host_fields.hide(kept, result) for result in block.load(allocate).results()]
+        )
+        return lambda: [host_fields.reveal(result) for result in arrival()]
 
     def skip(self, n: int) -> int:
         return self.input.skip(n)

@@ -1,15 +1,19 @@
 """Names devices, and finds what in a value can move to one."""
 
 import multiprocessing
+import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
 from torch_poc.core import tree
+from torch_poc.core.ragged import Ragged
 from torch_poc.core.spec import torch_dtype
+from torch_poc.runtime import custom_devices
+from torch_poc.runtime.custom_devices import CustomDevice
 
 DeviceLike: TypeAlias = "str | int | torch.device"
 
@@ -23,13 +27,21 @@ _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def parse(step: str, device: DeviceLike) -> torch.device:
-    """ "gpu" means "cuda". With no index it is this thread's current GPU, once CUDA is initialised."""
+    """ "gpu" means "cuda". With no index it is this thread's current GPU, once CUDA is initialised.
+
+    A registered device comes as a `CustomDevice`, which has a `torch.device`'s `type` and `index`.
+    """
+    if isinstance(device, str | CustomDevice) and str(device) in custom_devices.by_name:
+        return cast(torch.device, custom_devices.by_name[str(device)])
     if isinstance(device, int):
         device = f"cuda:{device}"
     try:
         parsed = torch.device(device.lower().replace("gpu", "cuda") if isinstance(device, str) else device)
     except (RuntimeError, TypeError) as error:
-        raise ValueError(f'{step}: {device!r} is not a device. Try "cpu", "cuda" or "cuda:1". ({error})') from None
+        known = ", ".join(f'"{name}"' for name in ["cpu", "cuda", "cuda:1", "meta", *custom_devices.by_name])
+        raise ValueError(
+            f"{step}: {device!r} is not a device. Try {known}, or add it with tp.register_device. ({error})"
+        ) from None
     if parsed.type == "cuda" and parsed.index is None and torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if parsed.type == "cpu" else parsed
@@ -64,23 +76,40 @@ def map_movable(fn: Callable[[Any], Any], value: Any, arrays: bool = False) -> A
     kind = type(value)
     if kind in _ATOMS:
         return value
+    if custom_devices.by_name and custom_devices.holds(value):
+        return fn(value)
     if arrays:
         value = as_tensor(value)
-    if callable(getattr(type(value), "to", None)):
+    if callable(getattr(type(value), "to", None)) and kind is not Ragged:  # Its tensors are staged like any others.
         return fn(value)
     if kind is list:
         return [map_movable(fn, item, arrays) for item in value]
-    if tree.is_branch(kind):
-        children = tree.children(value).values()
-        mapped = [map_movable(fn, child, arrays) for child in children]
-        if any(new is not old for new, old in zip(mapped, children, strict=True)):
-            return tree.rebuild(value, mapped)
-    return value
+    return map_children(lambda child: map_movable(fn, child, arrays), value) if tree.is_branch(kind) else value
+
+
+def map_children(fn: Callable[[Any], Any], branch: Any) -> Any:
+    """`branch` with `fn` applied to each child; that very branch if none changes."""
+    children = tree.children(branch).values()
+    mapped = [fn(child) for child in children]
+    return tree.rebuild(branch, mapped) if any(map(operator.is_not, mapped, children)) else branch
 
 
 def move(value: Any, device: torch.device) -> Any:
-    """A tensor, or an object with `.to()`, on `device`. On the way to a GPU it only queues the copy."""
+    """A tensor, or an object with `.to()`, on `device`. On the way to a GPU it only queues the copy.
+
+    The way to and from a custom device leads through the host.
+    """
+    if custom_devices.by_name and custom_devices.holds(value):
+        if custom_devices.device_of(value) == cast(object, device):
+            return value
+        value = as_tensor(custom_devices.download(value))
+    if isinstance(target := cast(object, device), CustomDevice):
+        if tree.is_branch(type(value)):  # Its own `.to()` knows only torch's devices.
+            return map_children(lambda child: map_movable(lambda item: move(item, device), child), value)
+        return custom_devices.upload(move(value, torch.device("cpu")), target)
     if isinstance(value, torch.Tensor):
+        if value.is_cuda and value.device == device and value.layout is torch.strided:
+            value.record_stream(torch.cuda.current_stream(device))  # A step may have made it on a side stream.
         return value.to(device, non_blocking=device.type == "cuda" and not (value.is_cpu and value.is_pinned()))
     moved = value.to(device)
     return value if moved is None else moved
