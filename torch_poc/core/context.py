@@ -27,6 +27,8 @@ class Run:
     """The process pools, by the node that they serve."""
     checked: set[object] = field(default_factory=set)
     """The functions that were seen to leave the global generators alone."""
+    external: dict[str, None] = field(default_factory=dict)
+    """The labels of the steps with external state that have been opened, those of inner datasets too."""
     ignored: int = 0
     """How many bad elements `ignore_errors` has dropped."""
     wrap: Callable[[Node, Cursor], Cursor] | None = None
@@ -47,6 +49,8 @@ class Context(NamedTuple):
     """Whether this step runs on a thread beside the consumer's."""
 
     def open(self, node: Node, state: State = None, selection: Selection = ALL) -> Cursor:
+        if getattr(node, "is_external", False) and len(self.run.external) < 8:
+            self.run.external[node.label()] = None
         count = 0
         if isinstance(state, Ahead):
             state, count = state.state, state.count

@@ -86,7 +86,7 @@ class Epochs:
                 # Processes are numbered as they are made. That tells two sets of workers apart even
                 # when a reseeded generator gave them the same seed.
                 first = (multiprocessing.current_process()._identity or (0,))[-1] - info.id
-                ring = cell[_PASSES + 1 :].reshape(_RING, 4)
+                ring = cell[-4 * _RING :].reshape(_RING, 4)
                 for seed, joined, other_first, other_epoch in ring.tolist():
                     if (seed, joined) == (_loader_seed(), self._joined) and abs(first - other_first) < info.num_workers:
                         return int(other_epoch)
