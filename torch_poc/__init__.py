@@ -12,6 +12,7 @@ from torch_poc.dataset._names_tables import *  # noqa: F403
 from torch_poc.dataset.readers import list_files, read_tokens
 from torch_poc.dataset.sources import from_sequence, from_tensor_slices, from_tensors, range
 from torch_poc.iterator import Iterator
+from torch_poc.loader import DataLoader
 from torch_poc.runtime.placement import place_workers, worker_device
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "UNKNOWN",
     "CheckpointError",
     "DataError",
+    "DataLoader",
     "Dataset",
     "Iterator",
     "Spec",

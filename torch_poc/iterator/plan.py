@@ -5,11 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch_poc.core import tree
 from torch_poc.core.node import Node
 from torch_poc.ops.elementwise import Elementwise
 from torch_poc.ops.filter import Filter
 from torch_poc.ops.poc import Poc
-from torch_poc.ops.pooled import LoadBlocks, Pooled
+from torch_poc.ops.pooled import LoadBlocks, Loaded, Pooled
+from torch_poc.ops.sequence import FromSequence
+from torch_poc.ops.tensors import FromTensorSlices
 from torch_poc.ops.to import To
 from torch_poc.runtime.pool import ProcessPool
 from torch_poc.runtime.staging import Shelf
@@ -49,6 +52,8 @@ class Plan:
     def _deferred(self, node: Node) -> tuple[Node, bool]:
         """`node` with its functions left for workers to call, as far up as elements are only moved; and if any is."""
         if self.workers is not None and self._portable(node):
+            if _holds_python_values(node):
+                return Loaded(node), False
             if isinstance(node, Elementwise):
                 return replace(node, input=self._deferred(node.input)[0], _lazy=True), True
             if isinstance(node, Filter):
@@ -75,7 +80,8 @@ class Plan:
 
     @staticmethod
     def _feeds_gpu(pooled: Pooled, to: To) -> bool:
-        return pooled.executor == "processes" and pooled.target is None and to.target.type == "cuda" and _may_fork()
+        whole = to.target.type == "cuda" and not getattr(to, "keep_on_host", None)
+        return whole and pooled.executor == "processes" and pooled.target is None and _may_fork()
 
     def start_pools(self) -> dict[Node, ProcessPool]:
         """A running pool for each step that wants processes. Where there may be none, such steps use threads."""
@@ -103,6 +109,15 @@ class Plan:
     def close(self) -> None:
         if self._kept is not None:
             self._kept.close()
+
+
+def _holds_python_values(node: Node) -> bool:
+    """Such a source is read here. A forked worker would copy each page whose strings and numbers it touches."""
+    if isinstance(node, FromSequence):
+        columns = [node.sequence]
+    else:
+        columns = tree.leaves(node.tensors) if isinstance(node, FromTensorSlices) else []
+    return bool(columns) and all(type(c) in (list, tuple) and c and tree.nbytes(c[0]) < 1024 for c in columns)
 
 
 def _may_fork() -> bool:

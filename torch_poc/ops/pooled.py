@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Literal, TypeAlias
 
-import cloudpickle
 import torch
 
 from torch_poc.core.block import EMPTY, Block, Objects
@@ -58,6 +57,16 @@ class Pooled(Transparent):
             return Loading(ctx.open(self.input, state, selection))
         runner = _Threads(self.size) if pool is None else _Processes(self, ctx, pool)
         return ReadAhead(_PooledCursor(ctx.open(self.input, state, selection), runner, self.size * self.depth))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loaded(Transparent):
+    """Loads its input's blocks here, where a pool further down would have."""
+
+    name = "load"
+
+    def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
+        return Loading(ctx.open(self.input, state, selection))
 
 
 class _Threads:
@@ -159,10 +168,3 @@ class LoadBlocks(Job):
 
     def run(self, task: Block, writer: Writer) -> tuple[Any, Any]:
         return None, task.load(writer).results()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (cloudpickle.dumps((self.known, self.setup)),)
-
-
-def _unpickle(data: bytes) -> LoadBlocks:
-    return LoadBlocks(*cloudpickle.loads(data))

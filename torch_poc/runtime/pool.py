@@ -17,6 +17,7 @@ from torch_poc.core.errors import WorkerError
 from torch_poc.runtime import parcel
 from torch_poc.runtime.parcel import Destination, Message, Parcel
 from torch_poc.runtime.shared import on_release
+from torch_poc.runtime.spawning import Shipped
 from torch_poc.runtime.staging import Arena, Shelf
 from torch_poc.runtime.worker import Job, serve
 
@@ -63,7 +64,7 @@ class ProcessPool:
     def __init__(self, job: Job, size: int, shelf: Shelf, context: Any = None) -> None:
         self._workers: list[_Worker] = []
         self._numbers = {id(item): number for number, item in enumerate(job.known)}
-        self._job = job
+        self._job = Shipped(job)
         self._receiving, self._sending = threading.Lock(), threading.Lock()
         self._poll = select.poll()
         self._by_fd: dict[int, int] = {}
@@ -169,8 +170,7 @@ class ProcessPool:
 def _stop(workers: Sequence[_Worker], shelf: Shelf) -> None:
     for worker in workers:
         worker.connection.close()
-        if worker.tickets:  # Nobody wants what it is working on.
-            worker.process.kill()
+    # Each may finish its task first: a kill could leave a lock that it shares with the user's code taken.
     deadline = time.monotonic() + _EXIT_SECONDS
     for worker in reversed(workers):
         worker.process.join(max(0.0, deadline - time.monotonic()))

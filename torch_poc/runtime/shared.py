@@ -66,8 +66,9 @@ def _adopt(duplicate: Any) -> SharedFile:
 class Mapping:
     """A range of a shared file in this process's address space, for as long as any view of it lives."""
 
-    def __init__(self, file: SharedFile, offset: int, size: int) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fd, offset)
+    def __init__(self, file: SharedFile, offset: int, size: int, private: bool = False) -> None:
+        sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, file.fd, offset)
         if address == _MAP_FAILED:
             raise MemoryError(
                 f"cannot map {size:,} bytes of shared memory ({os.strerror(ctypes.get_errno())}). Use smaller "

@@ -182,6 +182,10 @@ _shelves: "weakref.WeakKeyDictionary[object, list[Arena]]" = weakref.WeakKeyDict
 os.register_at_fork(after_in_child=_shelves.clear)
 
 
+class Owner:
+    """Keeps a shelf for as long as it lives."""
+
+
 class Shelf:
     """The idle arenas of one pipeline or loader. They outlive its epochs, since page-locking them is slow."""
 

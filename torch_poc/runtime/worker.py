@@ -19,6 +19,7 @@ from torch_poc.core.errors import Failure
 from torch_poc.runtime import parcel
 from torch_poc.runtime.parcel import Destination
 from torch_poc.runtime.shared import SharedFile
+from torch_poc.runtime.spawning import Shipped
 from torch_poc.runtime.staging import Arena, Writer
 
 FAILED = "failed"
@@ -40,7 +41,8 @@ class Job(ABC):
         """A small note, and the result, whose tensors are best allocated by `writer`."""
 
 
-def serve(job: Job, index: int, connection: Connection, file: SharedFile) -> None:
+def serve(shipped: Shipped, index: int, connection: Connection, file: SharedFile) -> None:
+    job: Job = shipped.value
     gc.freeze()  # A collection would write to, and so copy, every page of objects that the parent made.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and stops the workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -77,6 +79,9 @@ def _listen(connection: Connection, tasks: "queue.SimpleQueue[bytes | None]") ->
     with suppress(EOFError, OSError):
         while True:
             tasks.put(connection.recv_bytes())
+    with suppress(queue.Empty):
+        while True:  # Nobody waits for these any more.
+            tasks.get_nowait()
     tasks.put(None)
     time.sleep(_ORPHAN_SECONDS)
     os._exit(1)

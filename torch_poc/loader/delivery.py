@@ -1,0 +1,54 @@
+"""Where a loader's batches go: to a device, into page-locked memory, or nowhere."""
+
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from torch_poc.core.collate import Allocator, heap
+from torch_poc.runtime.parcel import Parcel
+from torch_poc.runtime.staging import Shelf
+from torch_poc.runtime.transfer import Arrival, Transfer, transfer_to
+
+
+class _Stay(Transfer):
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), arrays=False)
+
+    def _moved(self, value: Any) -> Any:
+        return value
+
+
+class _Pin(_Stay):
+    """Into torch's own page-locked memory, which knows when a user's non-blocking copy from it is done."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        index = torch.accelerator.current_device_index()
+        self._thread = ThreadPoolExecutor(1, "torch_poc-pin", torch.accelerator.set_device_index, (index,))
+
+    def send(self, make: Callable[[Allocator], Any]) -> Arrival:
+        value = pin_memory(make(heap))
+        return lambda: value
+
+    def forward(self, parcel: Parcel) -> Arrival:
+        return self._thread.submit(lambda: pin_memory(parcel.open())).result
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+
+def can_pin(asked: bool) -> bool:
+    if asked and not torch.accelerator.is_available():
+        warnings.warn("'pin_memory' is set, but there is no accelerator, so memory is not pinned.", stacklevel=5)
+        return False
+    return asked
+
+
+def delivery(device: torch.device | None, pin: bool, shelf: Shelf) -> Transfer:
+    if device is not None:
+        return transfer_to("DataLoader", device, shelf)
+    return _Pin() if can_pin(pin) else _Stay()

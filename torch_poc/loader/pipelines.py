@@ -1,0 +1,131 @@
+"""The epochs of a loader over a `tp.Dataset`: the pipeline's own passes, with the loader's workers lent to them."""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import default_collate, default_convert
+
+from torch_poc.core import checkpoint, seeds
+from torch_poc.dataset import Dataset
+from torch_poc.iterator import Iterator
+from torch_poc.iterator.plan import Plan, Workers
+from torch_poc.loader.delivery import can_pin
+from torch_poc.loader.steps import Pin, TorchStacking
+from torch_poc.loader.workers import Setup
+from torch_poc.runtime.staging import Owner
+
+if TYPE_CHECKING:
+    from torch_poc.loader import DataLoader
+
+
+class PipelineEpochs:
+    """What a loader keeps between epochs. It holds no reference to the loader, which can so be collected at once."""
+
+    def __init__(self) -> None:
+        self.plan: Plan | None = None
+        self.owner = Owner()
+        self.saved: Mapping[str, Any] | None = None
+        """A checkpoint that waits for the next `iter`."""
+        self.latest: _Latest | None = None
+        self.iterators: weakref.WeakSet[Iterator[Any]] = weakref.WeakSet()
+
+    def start(self, loader: "DataLoader[Any]") -> Iterator[Any]:
+        dataset = _pipeline(loader)
+        if self.plan is None or not loader.persistent_workers:
+            self.plan = Plan(dataset.node, self.owner, _workers(loader, dataset))
+        iterator = _LoaderIterator()
+        iterator._bind(dataset, self.plan)
+        saved, self.saved = self.saved, None
+        if saved is not None:
+            iterator.load_state_dict(saved)
+        iterator.latest = self.latest = _Latest(iterator)
+        self.iterators.add(iterator)
+        return iterator
+
+    def state_dict(self, loader: "DataLoader[Any]") -> dict[str, Any]:
+        state = self.saved or (self.latest and self.latest.state())
+        return dict(state or _idle(_pipeline(loader)).state_dict())
+
+    def load_state_dict(self, loader: "DataLoader[Any]", state: Mapping[str, Any]) -> None:
+        checkpoint.load(_pipeline(loader).node, state)
+        self.saved = state
+
+    def close(self) -> None:
+        for iterator in list(self.iterators):
+            iterator.close()
+        if self.plan is not None:
+            self.plan.close()
+
+
+class _Latest:
+    """The position of a loader's latest iterator, which is kept when a loop that is left drops that iterator."""
+
+    def __init__(self, iterator: "_LoaderIterator") -> None:
+        self.iterator = weakref.ref(iterator)
+        self.last: dict[str, Any] | None = None
+        self.pid = os.getpid()
+
+    def state(self) -> dict[str, Any] | None:
+        iterator = self.iterator()
+        return iterator.unfinished_state() if iterator is not None and iterator.latest else self.last
+
+
+class _LoaderIterator(Iterator[Any]):
+    latest: _Latest | None = None
+
+    def unfinished_state(self) -> dict[str, Any] | None:
+        return None if self._pass is not None and self._pass.ended else self.state_dict()
+
+    def close(self) -> None:
+        latest, self.latest = self.latest, None
+        if latest is not None:
+            latest.last = self.unfinished_state()
+        super().close()
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing() and self.latest is not None and self.latest.pid == os.getpid():
+            self.close()
+
+
+def _idle(dataset: Dataset[Any]) -> Iterator[Any]:
+    iterator: Iterator[Any] = Iterator()
+    iterator._bind(dataset, Plan(dataset.node, dataset.node))
+    return iterator
+
+
+def _pipeline(loader: "DataLoader[Any]") -> Dataset[Any]:
+    """The dataset with the loader's batching and delivery as steps, and with the dataset's own epoch counter."""
+    assert isinstance(loader.dataset, Dataset)
+    dataset, collate_fn = loader.dataset, loader.collate_fn
+    if loader.batch_size is None:
+        dataset = dataset if collate_fn is default_convert else dataset.map(collate_fn)
+    elif collate_fn is default_collate:
+        dataset = dataset._then(TorchStacking(dataset.node)).batch(loader.batch_size, loader.drop_last)
+    else:
+        dataset = dataset.batch(loader.batch_size, loader.drop_last, collate_fn)
+    if loader.device is not None:
+        dataset = dataset.to(loader.device)
+    elif can_pin(loader.pin_memory):
+        dataset = dataset._then(Pin(dataset.node)).prefetch()
+    dataset = dataset._then(dataset.node)
+    dataset.epochs = loader.dataset.epochs
+    return dataset
+
+
+def _workers(loader: "DataLoader[Any]", dataset: Dataset[Any]) -> Workers | None:
+    if not loader.num_workers:
+        return None
+    # From the pipeline's own seed: the global generator must not move with the number of workers.
+    setup = Setup.of(loader, None, seeds.derive(dataset.epochs.seed(), dataset.epochs.peek()) >> 2)
+    return Workers(
+        loader.num_workers,
+        loader.prefetch_factor or 2,
+        loader.timeout,
+        loader.multiprocessing_context,
+        setup,
+        on_devices=loader.worker_devices is not None,
+        persistent=loader.persistent_workers,
+    )

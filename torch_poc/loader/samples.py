@@ -1,0 +1,262 @@
+"""The epochs of a loader over a torch dataset: starting each as torch's loader does, and resuming one."""
+
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data.dataloader import _get_distributed_settings, _share_dist_seed
+
+from torch_poc.core import checkpoint, seeds
+from torch_poc.core.errors import CheckpointError, WorkerError
+from torch_poc.loader.delivery import delivery
+from torch_poc.loader.fetching import Here, InWorkers
+from torch_poc.loader.reading import Begin, ReadBatches, Reader, Recipe, seed_pipe
+from torch_poc.loader.sampling import Chance, Indices, StandIn
+from torch_poc.loader.workers import Setup, draw_seed
+from torch_poc.runtime import generators
+from torch_poc.runtime.pool import ProcessPool
+from torch_poc.runtime.shared import on_release
+from torch_poc.runtime.staging import Owner, Shelf
+from torch_poc.runtime.transfer import Transfer
+
+if TYPE_CHECKING:
+    from torch_poc.loader import DataLoader
+
+
+@dataclass
+class _Epoch:
+    """How far an epoch has come. It outlives its iterator, so that a loop may be left before it is saved."""
+
+    origin: dict[str, Any]
+    """The generators just before the sampler was opened."""
+    base_seed: int
+    pipe_seed: int | None
+    indices: Indices
+    batches: Here | InWorkers
+    finished: bool = False
+
+
+class SampleIterator:
+    """One epoch's batches. After a sample's error, the next `next` goes on with the next batch."""
+
+    def __init__(self, epoch: _Epoch, transfer: Transfer, own_pool: ProcessPool | None) -> None:
+        self._epoch, self._transfer = epoch, transfer
+        self._lock = threading.RLock()
+        self._stop = on_release(self, _stop, epoch, transfer, own_pool, at_exit=True)
+
+    def __iter__(self) -> "SampleIterator":
+        return self
+
+    def __next__(self) -> Any:
+        with self._lock:
+            epoch = self._epoch
+            if epoch.finished:
+                raise StopIteration
+            if not self._stop.alive:
+                raise WorkerError("this iterator was closed, or its workers were, in the middle of an epoch.")
+            try:
+                return epoch.batches.next(self._transfer)
+            except StopIteration:
+                epoch.finished = True
+                self.close()
+                raise
+            except WorkerError:
+                if isinstance(epoch.batches, InWorkers) and not epoch.batches.pool.alive:
+                    epoch.batches.pool.close()
+                raise
+
+    def __len__(self) -> int:
+        return len(self._epoch.indices.source)
+
+    def close(self) -> None:
+        """Stop this epoch's workers, unless they are persistent."""
+        self._stop()
+
+
+def _stop(epoch: _Epoch, transfer: Transfer, own_pool: ProcessPool | None) -> None:
+    transfer.close()
+    epoch.batches.let_go()
+    if own_pool is not None:
+        own_pool.close()
+
+
+class SampleEpochs:
+    """What a loader keeps between epochs. It holds no reference to the loader, which can so be collected at once."""
+
+    def __init__(self) -> None:
+        self.epoch: _Epoch | None = None
+        self.saved: dict[str, Any] | None = None
+        """A checkpoint that waits for the next `iter`."""
+        self.stand_in: StandIn | None = None
+        self.kept: tuple[ProcessPool, int] | None = None
+        """The persistent workers, and their base seed."""
+        self.iterators: weakref.WeakSet[SampleIterator] = weakref.WeakSet()
+        self.group: Any = None
+        self.owner = Owner()
+
+    def start(self, loader: "DataLoader[Any]") -> SampleIterator:
+        if loader.timeout and not loader.num_workers:
+            raise ValueError("timeout needs num_workers > 0.")
+        saved, self.saved = self.saved, None
+        if saved is not None or loader.persistent_workers:
+            for iterator in list(self.iterators):
+                iterator.close()
+        if saved is not None:
+            self.close()
+            states = saved["now"]["global"]
+            self.stand_in = None if states == generators.get_states() else StandIn(states)
+        elif self.stand_in is not None and self.stand_in.seed != torch.initial_seed():
+            self.stand_in = None
+        self.epoch, pool = self._begin(loader, saved and saved["epoch"])
+        # After the workers are forked, so that they do not inherit CUDA.
+        transfer = delivery(loader.device, loader.pin_memory, Shelf(self.owner))
+        iterator = SampleIterator(self.epoch, transfer, None if loader.persistent_workers else pool)
+        self.iterators.add(iterator)
+        return iterator
+
+    def _begin(self, loader: "DataLoader[Any]", saved: dict[str, Any] | None) -> tuple[_Epoch, ProcessPool | None]:
+        dataset, chance = loader.dataset, Chance(loader)
+        world_size, rank = _get_distributed_settings()
+        iterable = isinstance(dataset, IterableDataset)
+        constant = [None] * loader.batch_size if iterable and loader.batch_size else None
+        recipe = Recipe(dataset, iterable, loader._auto_collation, loader.collate_fn, loader.drop_last, constant)
+        kept = self.kept if self.kept is not None and self.kept[0].alive else None
+        resumes = saved is not None and not saved["finished"]
+        pending: dict[int, Any] = {}
+        if saved is not None and resumes:
+            origin, base_seed, pipe_seed = saved["origin"], saved["base_seed"], saved["pipe_seed"]
+            indices = Indices(loader, chance, self.stand_in, saved["indices"])
+            with generators.preserved():
+                chance.set(origin)
+                indices.open()
+                pending = indices.resume(saved["indices"], saved["rank"] == rank)
+            chance.set_own(saved["now"])
+        else:
+            if saved is not None:
+                Indices(loader, chance, None, saved["indices"]).finish()
+            old_seed = saved["base_seed"] if saved is not None and loader.persistent_workers else kept and kept[1]
+            indices = Indices(loader, chance, self.stand_in, None)
+            with self.stand_in.drawing() if self.stand_in else nullcontext():
+                origin, base_seed, pipe_seed = self._draw(loader, chance, indices, old_seed)
+        readers = [None] * max(1, loader.num_workers) if saved is None else _readers(loader, saved, rank)
+        if not loader.num_workers:
+            if isinstance(dataset, IterDataPipe | MapDataPipe):
+                seed_pipe(dataset, pipe_seed)
+                graph_settings.apply_sharding(dataset, world_size, rank)
+            reader = Reader.after(recipe, readers[0] and readers[0]["reader"], not resumes)
+            return _Epoch(origin, base_seed, pipe_seed, indices, Here(reader, indices, pending)), None
+        count = loader.num_workers
+        turn = [(min(pending, default=indices.drawn) + i) % count for i in range(count)]
+        if saved is not None and resumes:
+            if iterable:
+                turn = saved["batches"]["turn"]
+            elif readers[0] is None:  # Other workers than before must not repeat the epoch's first draws.
+                base_seed = seeds.derive(base_seed, indices.drawn, rank) >> 2
+        job = ReadBatches(recipe, Setup.of(loader, dataset, base_seed), world_size, rank)
+        pool = kept[0] if kept else ProcessPool(job, count, Shelf(self.owner), loader.multiprocessing_context)
+        self.kept = (pool, base_seed) if loader.persistent_workers else None
+        batches = InWorkers(pool, recipe, indices, loader)
+        batches.begin([Begin(pipe_seed, reader, not resumes) for reader in readers], turn, pending)
+        return _Epoch(origin, base_seed, pipe_seed, indices, batches), pool
+
+    def _draw(
+        self, loader: "DataLoader[Any]", chance: Chance, indices: Indices, base_seed: int | None
+    ) -> tuple[dict[str, Any], int, int | None]:
+        """Open the sampler and draw the seeds, in torch's order. With new workers it does some of that twice."""
+        pipe_seed = None
+        if base_seed is None:
+            pipe_seed = self._pipe_seed(loader)
+            origin = chance.get()
+            indices.open()
+            base_seed = draw_seed(loader.generator)
+        if loader.num_workers:
+            origin = chance.get()
+            indices.open()
+            again = self._pipe_seed(loader)
+            pipe_seed = again if pipe_seed is None else pipe_seed
+        return origin, base_seed, pipe_seed
+
+    def _pipe_seed(self, loader: "DataLoader[Any]") -> int | None:
+        """The seed of a DataPipe's shuffles, which all ranks share."""
+        if not isinstance(loader.dataset, IterDataPipe):
+            return None
+        if self.group is None and torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.group = torch.distributed.new_group(backend="gloo")
+        return int(_share_dist_seed(loader.generator, self.group))
+
+    def state_dict(self, loader: "DataLoader[Any]") -> dict[str, Any]:
+        state = self.saved
+        if state is None:
+            now, epoch = Chance(loader).get(), self.epoch
+            if self.stand_in is not None:
+                now["global"] = self.stand_in.states
+            state = {"now": now, "epoch": None}
+            if epoch is not None:
+                state["epoch"] = {
+                    **{name: getattr(epoch, name) for name in ("origin", "base_seed", "pipe_seed", "finished")},
+                    "now": now,
+                    "indices": epoch.indices.state(epoch.batches.pending()),
+                    "batches": epoch.batches.state(),
+                    "workers": loader.num_workers,
+                    "rank": _get_distributed_settings()[1],
+                }
+        # In a tuple, which torch.distributed.checkpoint stores whole: what is inside changes from save to save.
+        return {"version": checkpoint.VERSION, "fingerprint": _fingerprint(loader), "state": (state,)}
+
+    def load_state_dict(self, loader: "DataLoader[Any]", state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not isinstance(state.get("state"), tuple):
+            raise CheckpointError("this is not a checkpoint of a tp.DataLoader over a torch dataset.")
+        if state["version"] != checkpoint.VERSION:
+            raise CheckpointError(f"the checkpoint has format {state['version']}. Upgrade torch_poc to read it.")
+        if state["fingerprint"] != _fingerprint(loader):
+            raise CheckpointError(
+                f"the checkpoint was saved with {state['fingerprint']}, but this loader has {_fingerprint(loader)}."
+            )
+        (saved,) = state["state"]
+        if saved["epoch"] is not None:
+            _readers(loader, saved["epoch"], _get_distributed_settings()[1])
+        Chance(loader).set_own(saved["now"])
+        self.saved = saved
+
+    def close(self) -> None:
+        for iterator in list(self.iterators):
+            iterator.close()
+        if self.kept is not None:
+            self.kept[0].close()
+            self.kept = None
+
+
+def _readers(loader: "DataLoader[Any]", saved: dict[str, Any], rank: int) -> list[Any]:
+    """The saved snapshot for each copy of the dataset, or None where it starts afresh."""
+    readers, count = saved["batches"]["readers"], max(1, loader.num_workers)
+    if saved["finished"] and saved["workers"] and not loader.persistent_workers:
+        return [None] * count  # Those copies ended with their epoch.
+    if saved["workers"] == loader.num_workers and saved["rank"] == rank:
+        return list(readers)
+    stateful = any(reader and reader["reader"] and reader["reader"]["dataset"] for reader in readers)
+    if saved["workers"] == loader.num_workers and (stateful or isinstance(loader.dataset, IterableDataset)):
+        raise CheckpointError(f"the checkpoint holds rank {saved['rank']}'s dataset. Save and load each rank's own.")
+    if stateful or (isinstance(loader.dataset, IterableDataset) and not saved["finished"]):
+        raise CheckpointError(
+            f"the checkpoint was saved with num_workers={saved['workers']}, and this loader has "
+            f"num_workers={loader.num_workers}. Each worker has its own position in an IterableDataset, and its own "
+            "state of a dataset that has one, so keep the number. A tp.Dataset resumes with any."
+        )
+    return [None] * count
+
+
+def _fingerprint(loader: "DataLoader[Any]") -> str:
+    chance, length = Chance(loader), None
+    if not isinstance(loader.dataset, IterableDataset):
+        with suppress(TypeError, NotImplementedError):
+            length = len(loader.dataset)  # type: ignore[arg-type]
+    samplers = "/".join(type(sampler).__name__ for sampler in chance.samplers if sampler is not None)
+    return (
+        f"{length} samples, batch_size={loader.batch_size}, drop_last={loader.drop_last}, {samplers}, "
+        f"{len(chance.generators)} generators, {_get_distributed_settings()[0]} ranks"
+    )
