@@ -69,14 +69,17 @@ class DatasetPipe(Pipe):
         self.dataset.set_epoch(epoch)
 
     def pipeline(self) -> "Dataset[Any]":
-        """Workers split the stream, unless a later `sharding_filter` does: both would lose data."""
-        info = get_worker_info()
-        if info is None or not isinstance(info.dataset, IterDataPipe) or not self._sharded(traverse_dps(info.dataset)):
-            return self.dataset
-        return next_pass(type(self.dataset)(self.dataset.node), self.dataset.epochs)
+        """Workers split the stream only where nothing else may shard it, since both would lose data."""
+        info, dataset = get_worker_info(), self.dataset
+        if info is None or not dataset.epochs.in_worker() or not isinstance(info.dataset, IterDataPipe):
+            return dataset
+        if self._is_unsharded_source(traverse_dps(info.dataset)):
+            return dataset
+        return next_pass(type(dataset)(dataset.node), dataset.epochs)
 
-    def _sharded(self, graph: DataPipeGraph, later: bool = False) -> bool:
+    def _is_unsharded_source(self, graph: DataPipeGraph) -> bool:
+        """Not so if a `sharding_filter` follows, or if a function gave this pipe for one element of a shard."""
         return any(
-            later if pipe is self else self._sharded(inputs, later or hasattr(pipe, "apply_sharding"))
+            pipe is self or (not hasattr(pipe, "apply_sharding") and self._is_unsharded_source(inputs))
             for pipe, inputs in graph.values()
         )
