@@ -81,6 +81,16 @@ def test_pipelines_take_custom_devices_in_both_directions(executor):
     assert plain(check_resume(boxed.to("list").to("cpu"))) == [[0, 1], [2, 3], [4, 5]]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("dataset", [range(4), tp.range(4).map(abs)])
+def test_the_loader_takes_custom_devices_in_both_directions(dataset, workers):
+    boxes = list(tp.DataLoader(dataset, batch_size=2, num_workers=workers, device="box"))
+    assert [box.values.tolist() for box in boxes] == [[0, 1], [2, 3]]
+    for source in (boxes, tp.from_sequence(boxes).map(lambda box: box)):
+        back = tp.DataLoader(source, batch_size=None, num_workers=workers, device="cpu")
+        assert same(list(back), [torch.tensor([0, 1]), torch.tensor([2, 3])])
+
+
 def test_a_custom_device_travels_in_a_graph_by_name():
     assert type(next(iter(tp.from_graph(tp.to_graph(tp.range(2).batch(2).to("box")))))) is Box
 

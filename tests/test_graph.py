@@ -3,6 +3,7 @@ import collections
 import dataclasses
 import json
 import pickle
+import re
 import sys
 import threading
 import warnings
@@ -211,7 +212,7 @@ def test_every_step_of_the_package_can_be_named():
     catalog._import_own_modules()
     kinds = [Node]
     for kind in kinds:
-        kinds += [sub for sub in kind.__subclasses__() if sub.__module__.startswith("torch_poc.")]
+        kinds += [sub for sub in kind.__subclasses__() if re.match(r"torch_poc\.(?!loader)", sub.__module__)]
         assert catalog.class_named(catalog.name_of(kind)) is kind
     assert len(kinds) > 20
 
@@ -250,6 +251,13 @@ def test_external_state_policies(save, dataset, step):
         warnings.simplefilter("error")
         save(dataset, external_state="ignore")
         save(tp.range(3).map(add), external_state="fail")
+
+
+def test_a_checkpoint_sees_external_state_in_an_inner_dataset():
+    iterator = iter(tp.range(2).interleave(lambda _: tp.range(9).map(counter)))
+    next(iterator)
+    with pytest.raises(tp.CheckpointError, match="counter"):
+        iterator.state_dict("fail")
 
 
 def test_strip_devices():

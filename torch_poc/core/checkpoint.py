@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from torch_poc.core import external
 from torch_poc.core.cursor import Ahead, State
 from torch_poc.core.errors import CheckpointError
 from torch_poc.core.node import Node
@@ -26,16 +25,8 @@ class Position(NamedTuple):
     ignored: int = 0
 
 
-def save(node: Node, position: Position, external_state: external.Policy = "warn") -> dict[str, Any]:
-    pipelines = [node]
-
-    def encode(value: Any) -> Any:
-        if isinstance(value, Node):  # An inner dataset that is open.
-            pipelines.append(value)
-        return _encode(value)
-
-    text = json.dumps({"steps": node.stages, **position._asdict()}, default=encode, separators=(",", ":"))
-    external.enforce(external_state, pipelines, "checkpoint", CheckpointError, stacklevel=3)
+def save(node: Node, position: Position) -> dict[str, Any]:
+    text = json.dumps({"steps": node.stages, **position._asdict()}, default=_encode, separators=(",", ":"))
     return {"version": VERSION, "fingerprint": node.fingerprint, "state": zlib.compress(text.encode(), 1)}
 
 

@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from torch_poc.core.node import Node
-
 Policy: TypeAlias = Literal["warn", "ignore", "fail"]
 
 
@@ -13,11 +11,11 @@ class ExternalStateWarning(UserWarning):
     """A graph or a checkpoint is exact only if state outside the pipeline is as it was."""
 
 
-def enforce(policy: Policy, pipelines: Iterable[Node], what: str, error: type[Exception], stacklevel: int) -> None:
-    """Warn or raise, as `policy` says, if saving these pipelines as a `what` leaves state behind."""
+def enforce(policy: Policy, steps: Iterable[str], what: str, error: type[Exception]) -> None:
+    """Warn or raise, as `policy` says, if there are external `steps`, by their labels, in a `what` being saved."""
     if policy not in ("warn", "ignore", "fail"):
         raise ValueError(f'external_state must be "warn", "ignore" or "fail", not {policy!r}.')
-    if policy == "ignore" or not (steps := dict.fromkeys(step for node in pipelines for step in node.external_steps)):
+    if policy == "ignore" or not (steps := dict.fromkeys(steps)):
         return
     message = (
         f"{', '.join(steps)}: depends on external state, which a {what} cannot hold. The {what} is exact only if the "
@@ -25,4 +23,4 @@ def enforce(policy: Policy, pipelines: Iterable[Node], what: str, error: type[Ex
     )
     if policy == "fail":
         raise error(message)
-    warnings.warn(message, ExternalStateWarning, stacklevel + 1)
+    warnings.warn(message, ExternalStateWarning, stacklevel=3)

@@ -36,7 +36,7 @@ def to_graph(dataset: Dataset[Any], external_state: Policy = "warn", strip_devic
     """
     if not isinstance(dataset, Dataset):
         raise TypeError(f"to_graph: expected a tp.Dataset, not {type(dataset).__name__}.")
-    external.enforce(external_state, [dataset.node], "graph", GraphError, stacklevel=2)
+    external.enforce(external_state, dataset.node.external_steps, "graph", GraphError)
     writer = Writer(strip_devices)
     writer.step(_unplaced(dataset.node) if strip_devices else dataset.node)
     # An inner dataset may shuffle without a seed. Where nothing can, equal pipelines give equal bytes.

@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from torch_poc.core import checkpoint
+from torch_poc.core import checkpoint, external
 from torch_poc.core import spec as specs
 from torch_poc.core.checkpoint import Position
 from torch_poc.core.cursor import ahead
 from torch_poc.core.errors import CheckpointError, Failure, UninitializedError, function
-from torch_poc.core.external import Policy
 from torch_poc.core.node import Node
 from torch_poc.iterator.passes import NOTHING, Pass
 from torch_poc.iterator.plan import Plan
@@ -187,7 +186,7 @@ class Iterator(Generic[T]):
             await self._requests.submit(self._offer)
             turn = True
 
-    def state_dict(self, external_state: Policy = "warn") -> dict[str, Any]:
+    def state_dict(self, external_state: external.Policy = "warn") -> dict[str, Any]:
         """The position after the last element received. It is small, starts nothing, and holds no pickle.
 
         Args:
@@ -199,7 +198,10 @@ class Iterator(Generic[T]):
             position = self._pass.position() if self._pass else self._position or self._start(take=False)
             if self._error:  # The pass has counted it, but nobody has received it.
                 position = position._replace(state=ahead(position.state, -1))
-            return checkpoint.save(self._binding()[0].node, position, external_state)
+            node = self._binding()[0].node
+            steps = [*node.external_steps, *(self._pass.run.external if self._pass else ())]
+            external.enforce(external_state, steps, "checkpoint", CheckpointError)
+            return checkpoint.save(node, position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved position of the same pipeline. The dataset's next pass is then the epoch after it.

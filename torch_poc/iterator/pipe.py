@@ -73,13 +73,14 @@ class DatasetPipe(Pipe):
         info, dataset = get_worker_info(), self.dataset
         if info is None or not dataset.epochs.in_worker() or not isinstance(info.dataset, IterDataPipe):
             return dataset
-        if self._is_unsharded_source(traverse_dps(info.dataset)):
+        # It is nowhere in the graph if a function gave it, for one element of what may already be a shard.
+        if self._sharded(traverse_dps(info.dataset)) == {False}:
             return dataset
         return next_pass(type(dataset)(dataset.node), dataset.epochs)
 
-    def _is_unsharded_source(self, graph: DataPipeGraph) -> bool:
-        """Not so if a `sharding_filter` follows, or if a function gave this pipe for one element of a shard."""
-        return any(
-            pipe is self or (not hasattr(pipe, "apply_sharding") and self._is_unsharded_source(inputs))
-            for pipe, inputs in graph.values()
-        )
+    def _sharded(self, graph: DataPipeGraph, later: bool = False) -> set[bool]:
+        """For each place of this pipe in `graph`, whether a `sharding_filter` follows."""
+        found = set()
+        for pipe, inputs in graph.values():
+            found |= {later} if pipe is self else self._sharded(inputs, later or hasattr(pipe, "apply_sharding"))
+        return found
