@@ -50,6 +50,8 @@ def consume(loader: torch.utils.data.DataLoader, gpu: bool) -> None:
 def measure(kind: type, data: Samples, batch: int, workers: int, gpu: bool, repeats: int, **options: object) -> float:
     if gpu:
         options |= {"device": "cuda"} if kind is tp.DataLoader else {"pin_memory": True}
+    if gpu and not workers:
+        data = Samples(data.samples, min(len(data), 200 * batch))
     loader = kind(data, batch, num_workers=workers, **{"persistent_workers": workers > 0, **options})
     return rate(len(data), lambda: consume(loader, gpu), repeats)
 
@@ -88,7 +90,7 @@ def gpu_images() -> None:
 
 def gpu_dicts() -> None:
     samples = [{f"field{j}": torch.randn(256) for j in range(100)} for _ in range(64)]
-    compare("batches of 100 tensors of 8 kB", samples, 8, (1500, 40), (0, 4, 8), gpu=True, unit=8)
+    compare("batches of 100 tensors of 8 kB", samples, 8, (1500, 100), (0, 4, 12), gpu=True, unit=8)
 
 
 def large() -> None:

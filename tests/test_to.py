@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import eventually, fails_on, plain, run_python, text_of
+from helpers import fails_on, plain, run_python, text_of
 from loader_data import Items, Movable, image, placed
 
 import torch_poc as tp
@@ -83,6 +83,13 @@ def test_slow_kernels_read_their_own_batch_and_memory_stays_flat(face):
 
 @pytest.mark.gpu
 @each_face
+def test_many_small_leaves(face):
+    kept = list(face(40, lambda i: {j: torch.full((3,), i + j) for j in range(30)}, 2))
+    assert plain(kept) == [{j: [[i + j] * 3, [i + j + 1] * 3] for j in range(30)} for i in range(0, 40, 2)]
+
+
+@pytest.mark.gpu
+@each_face
 def test_the_consumer_may_change_streams_between_batches(face):
     iterator, streams, sums = (
         iter(face(400, lambda i: torch.full((64,), i), 1)),
@@ -108,7 +115,7 @@ def test_one_copy_a_batch_from_page_locked_memory(face):
             torch.cuda.synchronize()
         return [event.name for event in profile.events() if "HtoD" in event.name]
 
-    assert eventually(lambda: copies() == ["Memcpy HtoD (Pinned -> Device)"] * 5), copies()
+    assert any(copies() == ["Memcpy HtoD (Pinned -> Device)"] * 5 for _ in range(10))  # Once page-locking is done.
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 import threading
 from collections import deque
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -76,18 +75,19 @@ class _PrefetchCursor(Cursor):
         torch.set_grad_enabled(grad)
         pacer, block = Pacer(), None
         try:
-            with nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
-                while block is None or block:
-                    with self.changed:
-                        self.changed.wait_for(lambda: self.closed or self._room() > 0)
-                        if self.closed:
-                            return
-                        room = self._room()
-                    start = perf_counter()
-                    block = self.input.read(min(room, pacer.size)).prepared()
-                    nbytes = block.nbytes
-                    pacer.note(len(block), perf_counter() - start, nbytes)
-                    self._put(block, self.input.state(), len(block), nbytes)
+            if self.stream is not None:
+                torch.cuda.set_stream(self.stream)
+            while block is None or block:
+                with self.changed:
+                    self.changed.wait_for(lambda: self.closed or self._room() > 0)
+                    if self.closed:
+                        return
+                    room = self._room()
+                start = perf_counter()
+                block = self.input.read(min(room, pacer.size)).prepared()
+                nbytes = block.nbytes
+                pacer.note(len(block), perf_counter() - start, nbytes)
+                self._put(block, self.input.state(), len(block), nbytes)
         except BaseException as error:
             self._put(error, None, 0, 0)
         finally:

@@ -11,9 +11,10 @@ import torch
 
 from torch_poc.core.collate import Allocator, heap
 from torch_poc.runtime.devices import map_movable, move, usable
+from torch_poc.runtime.landing import Landing
 from torch_poc.runtime.parcel import Destination, Parcel, is_stageable
 from torch_poc.runtime.shared import Mapping
-from torch_poc.runtime.staging import ALIGNMENT, Arena, Leaf, Lease, Shelf, Writer, aligned
+from torch_poc.runtime.staging import Arena, Leaf, Lease, Shelf, Writer
 
 Arrival: TypeAlias = Callable[[], Any]
 """Gives a value that was sent, ready for use on the calling thread's current stream. Call it once."""
@@ -58,7 +59,8 @@ class CudaTransfer(Transfer):
         self._shelf = shelf
         self._arena: Arena | None = None
         self._stream = _side_stream(device)
-        self._copying: deque[tuple[torch.cuda.Event, Lease]] = deque()
+        self._copying: deque[tuple[torch.Event, Lease]] = deque()
+        self._landing: Landing | None = None
 
     def send(self, make: Callable[[Allocator], Any]) -> Arrival:
         self._reap()
@@ -98,26 +100,32 @@ class CudaTransfer(Transfer):
 
     def _reap(self, keep: int = _COPIES_IN_FLIGHT) -> None:
         """Let go of the slots whose copies are done."""
-        while self._copying and (len(self._copying) > keep or self._copying[0][0].query()):
-            self._copying[0][0].synchronize()
-            self._copying.popleft()
+        with self._on_device():
+            while self._copying and (len(self._copying) > keep or self._copying[0][0].query()):
+                self._copying[0][0].synchronize()
+                self._copying.popleft()
+
+    def _on_device(self) -> Any:
+        """Querying an event, or leaving a stream, would give this thread's own GPU a context. Leaving this does not."""
+        return torch.cuda.device(self.device.index)
 
     def _upload(self, lease: Lease | None, leaves: Sequence[Leaf]) -> Callable[[], list[torch.Tensor]]:
         if lease is None or not leaves:
             return list
         _page_lock(lease.mapping, self.device)
-        start = min([leaf.offset for leaf in leaves]) // ALIGNMENT * ALIGNMENT
-        stop = aligned(max([leaf.offset + max(leaf.nbytes, 1) for leaf in leaves]))
-        with torch.cuda.stream(self._stream):
-            flat = torch.from_numpy(lease.memory[start:stop]).to(self.device, non_blocking=True)
+        if self._landing is None or self._landing.leaves != leaves:
+            self._landing = Landing(leaves)
+        landing, index = self._landing, self.device.index
+        with self._on_device(), self._stream:
+            flat = torch.from_numpy(lease.memory[landing.start : landing.stop]).to(self.device, non_blocking=True)
             copied = self._stream.record_event()
         self._copying.append((copied, lease))
 
         def land() -> list[torch.Tensor]:
-            stream = torch.cuda.current_stream(self.device)
+            stream = torch.accelerator.current_stream(index)
             stream.wait_event(copied)
             flat.record_stream(stream)
-            return _separate(flat, leaves, start)
+            return landing.separate(flat, stream)
 
         return land
 
@@ -131,45 +139,10 @@ class _Staged:
         self.index = index
 
 
-def _separate(flat: torch.Tensor, leaves: Sequence[Leaf], start: int) -> list[torch.Tensor]:
-    """An ordinary tensor for each leaf in `flat`.
-
-    Views of one buffer would break `torch.save`, share a version counter, and let a kept label keep its
-    images. So only a leaf that nearly fills the buffer stays in it, and the others are copied out on the GPU.
-    """
-    tensors: list[torch.Tensor] = []
-    groups: dict[torch.dtype, tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]] = {}
-    most = flat.nbytes - max(flat.nbytes // 8, ALIGNMENT)
-    for offset, nbytes, dtype, shape, stride in leaves:
-        if dtype not in groups:
-            groups[dtype] = flat.view(dtype), [], []
-        typed, targets, sources = groups[dtype]
-        tensor = typed.as_strided(shape, stride, (offset - start) // dtype.itemsize)
-        if nbytes > most:
-            most = flat.nbytes
-        else:
-            sources.append(tensor)
-            targets.append(tensor := torch.empty_like(tensor))
-        tensors.append(tensor)
-    for dtype, (_, targets, sources) in groups.items():
-        if len(targets) > 1 and dtype in _FUSED_COPY:
-            torch._foreach_copy_(targets, sources)
-        else:
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source)
-    return tensors
-
-
-_FUSED_COPY = {
-    getattr(torch, name)
-    for name in ["bool", "uint8", "int8", "short", "int", "long", "half", "bfloat16", "float", "double"]
-}
-
-
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device) -> torch.Stream:
     """One for each GPU: torch's allocator caches memory by stream, so a new one each epoch would reserve more."""
-    return torch.cuda.Stream(device)
+    return torch.Stream(device)
 
 
 @functools.cache

@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from torch_poc.runtime.landing import Landing
+from torch_poc.runtime.staging import Arena, Writer
+from torch_poc.testing import same
+
+
+@pytest.mark.parametrize("sizes", [[5], [9000, 3, 0], [7] * 40])
+def test_each_leaf_gets_its_own_storage_and_is_never_overwritten(sizes):
+    dtypes, landing, sent, landed = [torch.float32, torch.int64, torch.uint16], None, [], []
+    for _ in range(3):
+        sent.append([torch.randint(99, (size, 2)).to(dtypes[i % 3]).t() for i, size in enumerate(sizes)])
+        writer = Writer(Arena())
+        leaves = [writer.put(tensor) for tensor in sent[-1]]
+        landing = landing or Landing(leaves)
+        memory = writer.arena.lease(writer.slot, writer.size).memory
+        landed.append(landing.separate(torch.tensor(memory[landing.start : landing.stop]), None))
+    assert same(landed, sent)
+    assert len({tensor.untyped_storage()._cdata for batch in landed for tensor in batch}) == 3 * len(sizes)
