@@ -7,6 +7,7 @@ from torch_poc.dataset import Dataset
 from torch_poc.dataset._names_handles import *  # noqa: F403
 from torch_poc.dataset._names_images import *  # noqa: F403
 from torch_poc.dataset._names_operators import *  # noqa: F403
+from torch_poc.dataset._names_ranks import *  # noqa: F403
 from torch_poc.dataset._names_records import *  # noqa: F403
 from torch_poc.dataset._names_tables import *  # noqa: F403
 from torch_poc.dataset.readers import list_files, read_tokens
