@@ -5,6 +5,7 @@ Order operators use only `len`, indexing and `join`, which every kind of block h
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, pairwise
 from types import MappingProxyType
@@ -204,6 +205,61 @@ class Columns(Block):
         return tree.assemble(self.structure, columns)
 
 
+class Zipped(Block):
+    """Blocks of one length, side by side: an element is a tree with one leaf from each."""
+
+    def __init__(self, parts: Sequence[Block], structure: Any = (None, None)) -> None:
+        self.parts, self.structure = parts, structure
+
+    @cached_property
+    def failures(self) -> Mapping[int, Failure]:  # type: ignore[override]
+        return _first_failures(self.parts)
+
+    def __len__(self) -> int:
+        return len(self.parts[0])
+
+    def __getitem__(self, index: Index) -> "Zipped":
+        return Zipped([part[index] for part in self.parts], self.structure)
+
+    def load(self, allocate: Allocator = heap) -> Objects:
+        parts = [part.load(allocate) for part in self.parts]
+        return Objects(tree.assemble(self.structure, [part.items for part in parts]), _first_failures(parts))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    @property
+    def loaded_nbytes(self) -> int:
+        return sum(part.loaded_nbytes for part in self.parts)
+
+    @property
+    def kind(self) -> Hashable:
+        return Zipped, repr(self.structure)
+
+    def joined(self, blocks: Sequence["Zipped"]) -> "Zipped":
+        return Zipped([join(parts) for parts in zip(*[block.parts for block in blocks], strict=True)], self.structure)
+
+    def batches(self, bounds: Sequence[int], allocate: Allocator) -> list[Any]:
+        columns = [part.batches(bounds, allocate) for part in self.parts]
+        if any(Failure in map(type, column) for column in columns):  # Name the field, and keep the rest aligned.
+            return super().batches(bounds, allocate)
+        return tree.assemble(self.structure, columns)
+
+    def origin(self, position: int) -> str | None:
+        return next(filter(None, (part.origin(position) for part in self.parts)), None)
+
+
+def _first_failures(parts: Sequence[Block]) -> dict[int, Failure]:
+    """At each position the first part's failure, unless a later one must not be ignored."""
+    failures: dict[int, Failure] = {}
+    for part in parts:
+        for i, failure in part.failures.items():
+            if i not in failures or (failures[i].damage and not failure.damage):
+                failures[i] = replace(failure, salvage=None)
+    return failures
+
+
 class Mixed(Block):
     """Blocks of unlike kinds, mingled: position i holds the next element of `parts[which[i]]`."""
 
@@ -282,3 +338,13 @@ def join_tables(tables: Sequence[Sequence[Any]], ids: Sequence[Indices]) -> tupl
     numbers: dict[Any, int] = {}
     renumber = np.array([numbers.setdefault(entry, len(numbers)) for entry in chain.from_iterable(tables)])
     return list(numbers), renumber[np.concatenate(ids) + np.repeat(starts, [len(i) for i in ids])]
+
+
+def mingle(parts: Sequence[Block], which: Indices) -> Block:
+    """The next element of one part for each entry of `which`. The parts belong to its values in rising order."""
+    if len(parts) < 2:
+        return join(parts)
+    order = np.empty(len(which), np.int64)
+    narrow = which.astype(np.min_scalar_type(which.max()))  # Which NumPy sorts by radix.
+    order[np.argsort(narrow, kind="stable")] = np.arange(len(which))
+    return join(parts)[order]

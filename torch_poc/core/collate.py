@@ -1,6 +1,7 @@
 """Stacks elements into one batch with the same tree."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,21 +22,26 @@ def heap(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 def collate(values: Sequence[Any], allocate: Allocator, path: tuple[Any, ...] = ()) -> Any:
     """Leaves stack into tensors if they are numbers, arrays, tensors or lists of numbers, or else gather in a list."""
+    if (columns := columns_of(values, path)) is None:
+        return _stack(values, allocate, path)
+    return tree.rebuild(values[0], [collate(column, allocate, (*path, key)) for key, column in columns.items()])
+
+
+def columns_of(values: Sequence[Any], path: tuple[Any, ...]) -> dict[Any, list[Any]] | None:
+    """Each field's values, if `values` are branches. A None among them makes them all leaves."""
     first = values[0]
     if not tree.is_branch(type(first)):
-        return _stack(values, allocate, path)
-    keys = tree.children(first).keys()
-    rows = values
-    if type(first) not in (tuple, dict) or len(set(map(type, values))) > 1:
+        return None
+    rows, kinds = values, set(map(type, values))
+    if type(None) in kinds:
+        return None
+    if type(first) not in (tuple, dict) or len(kinds) > 1:
         rows = [tree.children(v) if tree.is_branch(type(v)) else {} for v in values]
-    try:
-        columns = [[row[key] for row in rows] for key in keys] if len(set(map(len, rows))) == 1 else None
-    except KeyError:
-        columns = None
-    if columns is None:
-        _refuse(values, path, "fields", lambda v: tree.is_branch(type(v)) and sorted(map(str, tree.children(v))))
-    assert columns is not None
-    return tree.rebuild(first, [collate(c, allocate, (*path, k)) for k, c in zip(keys, columns, strict=True)])
+    if len(set(map(len, rows))) == 1:
+        with suppress(KeyError):
+            return {key: [row[key] for row in rows] for key in tree.children(first)}
+    _refuse(values, path, "fields", lambda v: tree.is_branch(type(v)) and sorted(map(str, tree.children(v))))
+    raise ValueError(f"cannot stack {tree.field_name(path)}: the elements have fields of different types.")
 
 
 def stack_tensors(values: Sequence[torch.Tensor], allocate: Allocator) -> torch.Tensor:
@@ -58,6 +64,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def _stack(values: Sequence[Any], allocate: Allocator, path: tuple[Any, ...]) -> Any:
     first = values[0]
+    if (own := getattr(type(first), "_collate", None)) is not None:  # A leaf that knows how its kind is batched.
+        return own(values)
     try:
         if isinstance(first, torch.Tensor):
             if set(map(type, values)) != {type(first)}:
@@ -70,7 +78,7 @@ def _stack(values: Sequence[Any], allocate: Allocator, path: tuple[Any, ...]) ->
             out = allocate((len(values), *first.shape), dtype)
             np.stack(values, out=out.numpy())
             return out
-        return _stack_numbers(values, path) if _is_numeric(values) else list(values)
+        return _stack_numbers(values, path) if is_numeric(values) else list(values)
     except (ValueError, RuntimeError):
         if any(v is None for v in values):
             return list(values)
@@ -78,7 +86,7 @@ def _stack(values: Sequence[Any], allocate: Allocator, path: tuple[Any, ...]) ->
         raise
 
 
-def _is_numeric(values: Sequence[Any]) -> bool:
+def is_numeric(values: Sequence[Any]) -> bool:
     """Judged by the first value that lists hold; lists that hold nothing count as numbers."""
     for value in values:
         if isinstance(value, np.ndarray):
@@ -86,7 +94,7 @@ def _is_numeric(values: Sequence[Any]) -> bool:
         if not isinstance(value, list):
             return isinstance(value, _NUMBERS)
         if value:
-            return not isinstance(value[0], np.ndarray) and _is_numeric(value)
+            return not isinstance(value[0], np.ndarray) and is_numeric(value)
     return True
 
 

@@ -1,6 +1,7 @@
 """Cursors: running steps."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -122,6 +123,54 @@ class Overflow(Buffer):
 
     def skip(self, n: int) -> int:
         return Cursor.skip(self, n)
+
+
+class Lookahead(Relay):
+    """Lets its reader see elements before it takes them. Its position is that of the first one not taken."""
+
+    def __init__(self, input: Cursor) -> None:
+        self.input = input
+        self.pieces: deque[tuple[State, Block]] = deque()
+        """Each held block, after the input's position before it."""
+        self.left = 0
+
+    def more(self, n: int) -> Block:
+        """Hold one more block of up to `n` elements, and return it."""
+        mark = self.input.state()
+        if block := self.input.read(min(n, BLOCK_ELEMENTS)):
+            self.pieces.append((mark, block))
+            self.left += len(block)
+        return block
+
+    def ensure(self, n: int) -> int:
+        """Hold `n` elements, and return how many of those there are; fewer only at the end."""
+        while self.left < n and self.more(n - self.left):
+            pass
+        return min(n, self.left)
+
+    def held(self) -> Block:
+        return join([block for _, block in self.pieces])
+
+    def read(self, n: int) -> Block:
+        if not self.left:
+            return self.input.read(n)
+        blocks = []
+        while n and self.pieces:
+            mark, block = self.pieces.popleft()
+            if n < len(block):
+                self.pieces.appendleft((ahead(mark, n), block[n:]))
+                block = block[:n]
+            blocks.append(block)
+            n -= len(block)
+            self.left -= len(block)
+        return join(blocks)
+
+    def skip(self, n: int) -> int:
+        held = len(self.read(n)) if self.left and n else 0
+        return held + (self.input.skip(n - held) if n > held else 0)
+
+    def state(self) -> State:
+        return self.pieces[0][0] if self.pieces else self.input.state()
 
 
 class Pacer:

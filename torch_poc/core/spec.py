@@ -91,6 +91,17 @@ def declared(step: str, spec: Any) -> Any:
     return spec
 
 
+def merged(step: str, specs: Sequence[Any]) -> Any:
+    """The spec of a stream with elements of all these specs. It raises if they differ in more than shapes."""
+    known = [spec for spec in specs if spec is not None]
+    for spec in known[1:]:
+        check(f"{step}: the datasets differ", tree.map_leaves(lambda leaf: Spec(None, leaf.dtype), known[0]), spec)
+    named = [dict(tree.named_leaves(spec)) for spec in known]
+    if len(known) < len(specs) or any(leaves.keys() != named[0].keys() for leaves in named):
+        return None
+    return tree.unflatten(known[0], [functools.reduce(Spec.merge, [n[path] for n in named]) for path in named[0]])
+
+
 def check(step: str, expected: Any, actual: Any) -> None:
     """Raise unless two trees of specs agree in components, dtypes and shapes. `None` agrees with anything."""
     if expected is None or actual is None:

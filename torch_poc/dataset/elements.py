@@ -15,7 +15,9 @@ from torch_poc.ops.map import Map
 from torch_poc.ops.pooled import Executor, Pooled
 from torch_poc.ops.prefetch import Prefetch
 from torch_poc.ops.random_map import RandomMap
+from torch_poc.ops.scan import Scan
 from torch_poc.ops.to import To
+from torch_poc.runtime.devices import DeviceLike
 
 if TYPE_CHECKING:
     from torch_poc.dataset import Dataset
@@ -28,6 +30,7 @@ class Elements(Base):
         num_parallel_calls: int | None = None,
         *,
         executor: Executor = "threads",
+        device: DeviceLike | None = None,
         output_spec: Any = None,
     ) -> "Dataset[Any]":
         """`fn(element)` for each element, in order.
@@ -38,13 +41,19 @@ class Elements(Base):
         Args:
             num_parallel_calls: How many threads or processes call `fn`, or `AUTOTUNE`. The order stays.
             executor: "threads" for a function that waits or frees the GIL, "processes" for plain Python.
+            device: Where each element is put first, as by `.to(device)`. Without it, `fn` gets it where it lies.
             output_spec: The results' `tp.Spec`s, which each is checked against.
 
         Example:
             >>> list(tp.range(3).map(lambda x: x * x))
             [0, 1, 4]
         """
-        step = Map(self.node, function("map", "fn", fn), output_spec=spec.declared("map", output_spec))
+        node = self.node if device is None else self._then(self.node).to(device).node
+        if executor == "processes" and num_parallel_calls is not None and str(node.device or "cpu") != "cpu":
+            raise ValueError(
+                f'map: worker processes cannot be given elements on {node.device}. Use executor="threads".'
+            )
+        step = Map(node, function("map", "fn", fn), output_spec=spec.declared("map", output_spec))
         return self._parallel(step, num_parallel_calls, executor)
 
     def random_map(
@@ -78,6 +87,23 @@ class Elements(Base):
     def filter(self, predicate: Callable[[Any], Any]) -> "Dataset[Any]":
         """The elements for which `predicate(element)` is true. It must depend on the element alone."""
         return self._then(Filter(self.node, function("filter", "predicate", predicate)))
+
+    def scan(
+        self, initial_state: Any, scan_func: Callable[[Any, Any], tuple[Any, Any]], *, output_spec: Any = None
+    ) -> "Dataset[Any]":
+        """The outputs of `state, output = scan_func(state, element)`. Each pass starts from `initial_state`.
+
+        The state goes into checkpoints as data. It may hold numbers, strings, bytes, arrays and tensors, and lists,
+        sets, tuples, dicts and dataclasses of them. It is copied once a block, so keep it small.
+
+        Example:
+            >>> list(tp.range(5).scan(0, lambda total, x: (total + x, total + x)))
+            [0, 1, 3, 6, 10]
+        """
+        scan_func = function("scan", "scan_func", scan_func)
+        step = Scan(self.node, initial_state, scan_func, spec.declared("scan", output_spec))
+        step.snapshot(initial_state)  # Refuses what no checkpoint can hold.
+        return self._then(step)
 
     def ignore_errors(self, log_warning: bool = True) -> "Dataset[Any]":
         """Drop damaged elements instead of raising their errors; from a batch, only the damaged ones.

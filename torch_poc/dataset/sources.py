@@ -1,10 +1,12 @@
 """The functions that start a pipeline from numbers or from data in memory."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch_poc.core import spec
-from torch_poc.core.errors import integer
+from torch_poc.core.errors import function, integer
 from torch_poc.dataset import Dataset
+from torch_poc.ops.generator import FromGenerator, is_node
 from torch_poc.ops.range import Range
 from torch_poc.ops.sequence import FromSequence
 from torch_poc.ops.tensors import FromTensors, FromTensorSlices
@@ -51,3 +53,24 @@ def from_sequence(sequence: Any, *, output_spec: Any = None) -> Dataset[Any]:
     return Dataset(
         FromSequence(Range(0, len(sequence), 1), sequence, output_spec=spec.declared("from_sequence", output_spec))
     )
+
+
+def from_generator(generator: Any, args: Iterable[Any] = (), *, output_spec: Any = None) -> Dataset[Any]:
+    """The elements of `generator(*args)`, which is called once a pass. Their arrays and tensors are copied.
+
+    It may also be anything that can be iterated again, such as an `IterableDataset`, a DataPipe or a torchdata
+    node. Those may shard themselves, and so are refused in several workers of torch's DataLoader. A restore starts
+    the source again and passes over what it gave, so it is exact only if the source repeats itself.
+
+    Example:
+        >>> list(tp.from_generator(lambda n: (i * i for i in range(n)), [3]))
+        [0, 1, 4]
+    """
+    if isinstance(generator, Iterator) and not is_node(generator):
+        raise TypeError(
+            f"from_generator: a {type(generator).__name__} is spent after one pass, and cannot resume. "
+            "Give the function that makes it."
+        )
+    if isinstance(generator, type) or not hasattr(generator, "__iter__"):
+        function("from_generator", "generator", generator)
+    return Dataset(FromGenerator(generator, tuple(args), spec.declared("from_generator", output_spec)))

@@ -12,7 +12,7 @@ from torch_poc.core.block import EMPTY, Block, Index, Indices, Objects, join
 from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.context import Context
 from torch_poc.core.cursor import BLOCK_ELEMENTS, Cursor, Relay, State, read_fully
-from torch_poc.core.node import Step
+from torch_poc.core.node import INFINITE, UNKNOWN, Step
 
 Combine: TypeAlias = Callable[[list[Any], Allocator], Any]
 """A built-in, pure way to make one batch of some elements."""
@@ -48,6 +48,15 @@ class Batch(Step):
 
     def open(self, ctx: Context, state: State) -> Cursor:
         return _BatchCursor(self, ctx.open(self.input, state and state[0]))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Grouped(Step):
+    """A step that puts every element into some batch, chosen by the element's value."""
+
+    def cardinality(self) -> int:
+        length = self.input.cardinality()
+        return length if length in (0, INFINITE) else UNKNOWN
 
 
 class _BatchCursor(Relay):

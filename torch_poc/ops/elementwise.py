@@ -15,13 +15,14 @@ from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.context import Context
 from torch_poc.core.cursor import Cursor, Pacer, Relay, State
 from torch_poc.core.errors import Failure, annotate
-from torch_poc.core.node import NEUTRAL, Step
+from torch_poc.core.node import NEUTRAL, Node, Step
 from torch_poc.core.selection import Selection
 from torch_poc.runtime import generators
 from torch_poc.runtime.devices import FORK_ADVICE
 
 MOST_CALLS = 2048
 """A function's largest block. It bounds the surprise when cheap, small results turn slow or large."""
+_UNWATCHED = nullcontext()
 
 
 def collect(results: Iterator[Any], count: int, where: Callable[[int], str]) -> Objects:
@@ -52,9 +53,37 @@ def over_good(block: Objects, apply: Callable[[list[Any], Index], Objects]) -> O
     return Objects.of(results)
 
 
-def describe(step: Step, block: Block, place: int, position: int) -> str:
+def describe(step: Node, block: Block, place: int, position: int) -> str:
     origin = block.origin(place)
     return f"in {step.label()}, at element {position} of its input" + (f" ({origin})" if origin else "")
+
+
+def call_each(step: Node, block: Block, loaded: Objects, seen: int, fn: Any, then: Any = None) -> Objects:
+    """`fn`, and `then` if given, of each element that has not failed. `seen` elements came before `block`."""
+
+    def apply(items: list[Any], places: Index) -> Objects:
+        def where(i: int) -> str:
+            place = i if isinstance(places, slice) else int(places[i])
+            return describe(step, block, place, seen + place)
+
+        return collect(map(fn, items) if then is None else map(then, map(fn, items)), len(items), where)
+
+    return over_good(loaded, apply)
+
+
+def watching(ctx: Context, step: Node, fn: object | None) -> AbstractContextManager[Any]:
+    """Surrounds the calls to a function that decides the stream; see `generators.forbidden`."""
+    return generators.forbidden(ctx, step, fn) if fn is not None and generators.must_check(ctx, fn) else _UNWATCHED
+
+
+def checker(step: str, output_spec: Any) -> Callable[[Any], Any] | None:
+    """A function that returns its argument if that fits the spec; None if there is no spec."""
+
+    def checked(result: Any) -> Any:
+        spec.check(f"{step}: output_spec", output_spec, spec.spec_of(result))
+        return result
+
+    return None if output_spec is None else checked
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,6 +97,9 @@ class Elementwise(Step):
     def calls(self, items: list[Any], positions: Indices, seed: int) -> Iterator[Any]:
         """A `map` object that gives the result for each item."""
         raise NotImplementedError
+
+    def pending(self, seed: int, input: Block, positions: Indices) -> "Pending":
+        return Pending(self, seed, input, positions)
 
     def seed_in(self, ctx: Context) -> int:
         return 0
@@ -96,10 +128,6 @@ class Elementwise(Step):
         inner, count = (state, 0) if self.neutral else state or (None, 0)
         return _ElementwiseCursor(self, ctx, ctx.open(self.input, inner, selection), selection, count)
 
-    def checked(self, result: Any) -> Any:
-        spec.check(f"{self.name}: output_spec", self.output_spec, spec.spec_of(result))
-        return result
-
 
 class _ElementwiseCursor(Relay):
     def __init__(self, step: Elementwise, ctx: Context, input: Cursor, selection: Selection, count: int) -> None:
@@ -113,7 +141,7 @@ class _ElementwiseCursor(Relay):
         block = self.input.read(n if step._lazy and not watch else min(n, self.pacer.size, MOST_CALLS))
         if not block:
             return block
-        pending = Pending(step, self.seed, block, self.selection.indices(self.count, len(block)))
+        pending = step.pending(self.seed, block, self.selection.indices(self.count, len(block)))
         self.count += len(block)
         if watch:
             with generators.forbidden(self.ctx, step, fn):
@@ -144,7 +172,7 @@ class Pending(Block):
         return len(self.positions)
 
     def __getitem__(self, index: Index) -> "Pending":
-        return Pending(self.step, self.seed, self.input[index], self.positions[index])
+        return self.step.pending(self.seed, self.input[index], self.positions[index])
 
     def load(self, allocate: Allocator = heap) -> Objects:
         loaded = self.input.load()
@@ -161,9 +189,9 @@ class Pending(Block):
         def where(i: int) -> str:
             return describe(step, self.input, i if isinstance(places, slice) else places[i], positions[i])
 
-        results = step.calls(items, positions, self.seed)
+        results, check = step.calls(items, positions, self.seed), checker(step.name, step.output_spec)
         with step.surroundings():
-            return collect(results if step.output_spec is None else map(step.checked, results), len(items), where)
+            return collect(results if check is None else map(check, results), len(items), where)
 
     def _salvaged(self, salvage: Callable[[], Any], place: int) -> Any:
         rest = Objects.of([salvage()])
@@ -179,7 +207,7 @@ class Pending(Block):
 
     def joined(self, blocks: Sequence["Pending"]) -> "Pending":
         positions = np.concatenate([block.positions for block in blocks])
-        return Pending(self.step, self.seed, join([block.input for block in blocks]), positions)
+        return self.step.pending(self.seed, join([block.input for block in blocks]), positions)
 
     def origin(self, position: int) -> str | None:
         return self.input.origin(position)

@@ -8,9 +8,11 @@ which they run dry, and sorts what they gave by moment.
 
 import heapq
 import reprlib
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from threading import current_thread
 from typing import Any
 
 import numpy as np
@@ -20,31 +22,34 @@ from torch_poc.core.block import EMPTY, Block, Objects, failed, join
 from torch_poc.core.context import Context
 from torch_poc.core.cursor import BLOCK_ELEMENTS, Buffer, Cursor, Loading, Relay, State
 from torch_poc.core.errors import CheckpointError, Failure, annotate
-from torch_poc.core.node import UNKNOWN, Node, Step
+from torch_poc.core.node import AUTOTUNE, NEUTRAL, Node
+from torch_poc.ops.elementwise import watching
+from torch_poc.ops.filter import Uncounted
 from torch_poc.ops.indexed import Indexed
-from torch_poc.runtime import generators
+from torch_poc.ops.read_ahead import THREAD_NAME, ReadsAhead, thread_pool
+from torch_poc.ops.revisit import Revisit
+from torch_poc.storage import redact
 
 AUTO_CYCLE_LENGTH = 16
+_MOST_THREADS = 32
 _LONGEST_BLOCK = 1 << 40
-_LONGEST_GAP = 4096
-"""On a restore, the input is walked from one slot's element to the next up to this far, and else opened anew."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Interleave(Step):
+class Interleave(Uncounted):
     name = "interleave"
     map_func: Callable[[Any], Any]
     cycle_length: int
     block_length: int = 1
-
-    def cardinality(self) -> int:
-        return 0 if self.input.cardinality() == 0 else UNKNOWN
+    num_parallel_calls: int | None = field(default=None, metadata=NEUTRAL)
 
     def spec(self) -> Any:
         return None
 
     def open(self, ctx: Context, state: State) -> Cursor:
-        return _InterleaveCursor(self, ctx, state)
+        if (calls := self.num_parallel_calls) is None:
+            return _InterleaveCursor(self, ctx, state)
+        return _ParallelCursor(self, ctx, state, min(self.cycle_length, _MOST_THREADS) if calls == AUTOTUNE else calls)
 
     def inner(self, element: Any) -> Node:
         dataset = self.map_func(element)
@@ -56,6 +61,13 @@ class Interleave(Step):
                 f"({type(dataset).__name__}). Wrap it, for example in tp.from_sequence or tp.from_tensor_slices."
             )
         return node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FlatMap(Interleave):
+    name = "flat_map"
+    cycle_length: int = 1
+    block_length: int = _LONGEST_BLOCK
 
 
 class _NoDataset(TypeError):
@@ -94,6 +106,9 @@ class _Slot:
             return 0
         return self.faults[-1] - self.buffer.taken if self.faults else self.buffer.left
 
+    def start(self, node: Node, cursor: Cursor, source: State, position: int, element: Objects) -> None:
+        self.node, self.buffer, self.source, self.element = node, Buffer(cursor), (source, position), element.items[0]
+
     def take(self, n: int) -> tuple[Block, int, int]:
         assert self.buffer is not None
         self.clock += n
@@ -113,7 +128,7 @@ class _InterleaveCursor(Relay):
         self.position: int
         inner, self.position, saved = state or (None, 0, [(i, 0, None) for i in range(step.cycle_length)])
         self.slots = {index: _Slot(index, clock) for index, clock, _ in saved}
-        self.input = self._open_input(inner)
+        self.input = self._open_input(ctx, inner)
         try:
             self._reopen(sorted([(open, self.slots[i]) for i, _, open in saved if open], key=lambda x: x[0][1]))
         except BaseException:
@@ -121,21 +136,14 @@ class _InterleaveCursor(Relay):
             raise
         self.queue = sorted((self._due(slot), slot.index) for slot in self.slots.values())
 
-    def _open_input(self, state: State) -> Cursor:
-        return Buffer(Loading(self.ctx._replace(decides=True).open(self.step.input, state), most=256))
+    def _open_input(self, ctx: Context, state: State) -> Cursor:
+        return Buffer(Loading(ctx._replace(decides=True).open(self.step.input, state), most=256))
 
     def _reopen(self, saved: Sequence[tuple[Any, _Slot]]) -> None:
-        walker, passed = None, 0
-        try:
+        with Revisit(self._open_input, self.ctx) as input:
             for (source, position, fingerprint, inner), slot in saved:
-                if walker is not None and position - passed <= _LONGEST_GAP:
-                    walker.skip(position - passed)
-                else:
-                    if walker is not None:
-                        walker.close()
-                    walker = self._open_input(source)
-                passed = position + 1
-                block = walker.read(1).load()
+                input.go(source, position)
+                block = input.read(1).load()
                 node = self._dataset(block, position) if block else None
                 if fingerprint is not None and isinstance(node, _Broken):
                     raise node.failure.error
@@ -144,17 +152,13 @@ class _InterleaveCursor(Relay):
                         f"{self.step.label()}: element {position} of its input now gives {node!r}, which is not the "
                         "dataset that the checkpoint was reading. A file or the function has changed."
                     )
-                self._start(slot, node, (source, position), block.items[0], inner if fingerprint else None)
-        finally:
-            if walker is not None:
-                walker.close()
+                slot.start(node, self._open(node, position, inner if fingerprint else None), source, position, block)
 
     def _dataset(self, block: Objects, position: int) -> Node:
         if block.failures:
             return _Broken(replace(block.failures[0], salvage=None))
         step = self.step
-        watch = generators.must_check(self.ctx, step.map_func)
-        with generators.forbidden(self.ctx, step, step.map_func) if watch else nullcontext():
+        with watching(self.ctx, step, step.map_func):
             try:
                 return step.inner(block.items[0])
             except _NoDataset as error:
@@ -163,13 +167,24 @@ class _InterleaveCursor(Relay):
                 return _Broken(Failure.of(error, self._where(position, block.items[0])))
 
     def _where(self, position: int, element: Any) -> str:
+        element = redact(element) if isinstance(element, str) else element
         shown = repr(element) if isinstance(element, str) and len(element) < 500 else reprlib.repr(element)
         return f"in {self.step.label()}, at element {position} of its input ({shown})"
 
-    def _start(self, slot: _Slot, node: Node, source: tuple[State, int], element: Any, state: State) -> None:
+    def _open(self, node: Node, position: int, state: State) -> Cursor:
         run, key, *rest = self.ctx
-        slot.buffer = Buffer(Context(run, (*key, source[1]), *rest).open(node, state))  # type: ignore[arg-type]
-        slot.node, slot.source, slot.element = node, source, element
+        for guard in self.ctx.guards:
+            guard(node)
+        return Context(run, (*key, position), *rest).open(node, state)  # type: ignore[arg-type]
+
+    def _start_next(self, slot: _Slot) -> bool:
+        source, position = self.input.state(), self.position
+        if not (block := self.input.read(1).load()):
+            return False
+        self.position += 1
+        node = self._dataset(block, position)
+        slot.start(node, self._open(node, position, None), source, position, block)
+        return True
 
     def _moment(self, slot: _Slot, clock: int) -> int:
         turns, place = divmod(clock, self.turn)
@@ -209,12 +224,8 @@ class _InterleaveCursor(Relay):
 
     def _refill(self, slot: _Slot, stop: int) -> bool:
         """Give a dry slot more elements, or end its turn. False if it will never have any."""
-        if slot.buffer is None:
-            source = self.input.state(), self.position
-            if not (block := self.input.read(1).load()):
-                return False
-            self.position += 1
-            self._start(slot, self._dataset(block, source[1]), source, block.items[0], None)
+        if slot.buffer is None and not self._start_next(slot):
+            return False
         assert slot.buffer is not None
         if not slot.buffer.fill(self._places_before(slot, stop)):
             slot.close()
@@ -264,3 +275,51 @@ class _InterleaveCursor(Relay):
         for slot in self.slots.values():
             slot.close()
         self.input.close()
+
+
+class _ParallelCursor(_InterleaveCursor):
+    """Threads call `map_func` for the next elements of the input, and keep a block of each dataset ready."""
+
+    def __init__(self, step: Interleave, ctx: Context, state: State, threads: int) -> None:
+        self.pool = thread_pool(threads)
+        self.coming: deque[tuple[State, Objects, Future[tuple[Node, Cursor]]]] = deque()
+        self.depth = step.cycle_length + threads
+        super().__init__(step, ctx._replace(background=True), state)
+
+    def _open(self, node: Node, position: int, state: State) -> Cursor:
+        cursor = ReadsAhead(super()._open(node, position, state), self.pool, self.turn)
+        cursor.fetch_later()
+        return cursor
+
+    def _prepare(self, block: Objects, position: int) -> tuple[Node, Cursor]:
+        node = self._dataset(block, position)
+        cursor = ReadsAhead(super()._open(node, position, None), self.pool, self.turn)
+        cursor.fetch_now()
+        return node, cursor
+
+    def _start_next(self, slot: _Slot) -> bool:
+        coming = self.coming
+        if 2 * len(coming) <= self.depth:  # Several at once, so that threads are woken less often.
+            while len(coming) < self.depth:
+                source = self.input.state()
+                if not (block := self.input.read(1).load()):
+                    break
+                coming.append((source, block, self.pool.submit(self._prepare, block, self.position + len(coming))))
+        if not coming:
+            return False
+        source, block, opening = coming[0]
+        slot.start(*opening.result(), source, self.position, block)
+        coming.popleft()
+        self.position += 1
+        return True
+
+    def state(self) -> State:
+        inner, *rest = super().state()
+        return self.coming[0][0] if self.coming else inner, *rest
+
+    def close(self) -> None:
+        super().close()
+        self.pool.shutdown(wait=not current_thread().name.startswith(THREAD_NAME), cancel_futures=True)
+        for _, _, opening in self.coming:
+            opening.add_done_callback(lambda done: done.cancelled() or done.exception() or done.result()[1].close())
+        self.coming.clear()

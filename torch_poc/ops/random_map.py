@@ -32,6 +32,7 @@ class RandomMap(Elementwise):
     fn: Callable[..., Any]
     seed: int | None = None
     global_rng: bool = False
+    differs_by_epoch = True
 
     @property
     def draws_seed(self) -> bool:

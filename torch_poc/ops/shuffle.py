@@ -38,8 +38,12 @@ class Shuffle(Step):
     def draws_seed(self) -> bool:
         return self.seed is None
 
+    @property
+    def differs_by_epoch(self) -> bool:
+        return self.reshuffle_each_iteration is not False
+
     def _seed(self, ctx: Context) -> int:
-        return ctx.seed_for(self, self.seed, each_pass=self.reshuffle_each_iteration is not False)
+        return ctx.seed_for(self, self.seed, each_pass=self.differs_by_epoch)
 
     def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
         if not self.indexable:

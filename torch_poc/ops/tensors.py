@@ -1,6 +1,5 @@
 """from_tensors and from_tensor_slices: data that is already in memory. Elements are copies of it."""
 
-import copy
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -19,16 +18,24 @@ from torch_poc.ops.indexed import Indexed
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, complex, type(None)})
 
 
+def immutable(values: list[Any]) -> bool:
+    return set(map(type, values)) <= _IMMUTABLE
+
+
 def copied(value: Any) -> Any:
     """A value that can be changed in place without changing the original's arrays, lists or trees."""
     if type(value) in _IMMUTABLE:
         return value
+    if isinstance(value, np.ndarray):
+        return value.copy("K")
     if isinstance(value, torch.Tensor):
         return value.clone()
-    if isinstance(value, np.ndarray | bytearray):
-        return copy.copy(value)
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if type(value) is bytearray or type(value) is set:
+        return value.copy()
     if type(value) is list:
-        return list(value) if set(map(type, value)) <= _IMMUTABLE else [copied(item) for item in value]
+        return list(value) if immutable(value) else list(map(copied, value))
     return tree.map_leaves(copied, value) if tree.is_branch(type(value)) else value
 
 

@@ -1,0 +1,121 @@
+"""Stacks elements of unequal shapes into one batch, padded at the end of each dimension."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_poc.core import tree
+from torch_poc.core.collate import Allocator, collate, columns_of, is_numeric
+from torch_poc.core.spec import Spec, torch_dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Padder:
+    """`shapes` and `fills` follow the element's tree as far as they like; what they leave out has the default."""
+
+    shapes: Any = None
+    fills: Any = None
+    limit: int | None = None
+    """The size of each open dimension in `shapes`, or else of the first, in place of the batch's largest."""
+
+    def __call__(self, values: Sequence[Any], allocate: Allocator, path: tuple[Any, ...] = ()) -> Any:
+        if (columns := columns_of(values, path)) is not None:
+            self._check_keys(columns, path)
+            return tree.rebuild(values[0], [self(column, allocate, (*path, key)) for key, column in columns.items()])
+        kinds = set(map(type, values))
+        if not all(issubclass(kind, torch.Tensor | np.ndarray | list) for kind in kinds):
+            return collate(values, allocate, path)
+        if not isinstance(values[0], torch.Tensor) and not is_numeric(values):
+            return list(values)
+        rows = _rows(values, kinds)
+        shapes = [row.shape for row in rows]
+        shape = self._shape(set(shapes), path)
+        fill = _at(self.fills, path) or 0
+        out, target = _output(rows, (len(rows), *shape), allocate)
+        if not (out.is_floating_point() or out.is_complex()) and np.array(fill).astype(_int_dtype(out)) != fill:
+            raise ValueError(f"cannot pad {tree.field_name(path)} with {fill}, which is no {out.dtype}.")
+        if len(shape) == 1:
+            target[...] = fill
+            for i, row in enumerate(rows):
+                target[i, : shapes[i][0]] = row
+            return out
+        for i, (row, own) in enumerate(zip(rows, shapes, strict=True)):
+            inside = tuple(map(slice, own))
+            target[(i, *inside)] = row
+            for d in range(len(own)):  # Only the margins, so that large rows are written once.
+                if own[d] < shape[d]:
+                    target[(i, *inside[:d], slice(own[d], None))] = fill
+        return out
+
+    def _check_keys(self, children: Mapping[Any, Any], path: tuple[Any, ...]) -> None:
+        for name, given in (("padded_shapes", _at(self.shapes, path)), ("padding_values", _at(self.fills, path))):
+            if tree.is_branch(type(given)) and (extra := tree.children(given).keys() - children.keys()):
+                raise ValueError(f"{name} names {sorted(extra)}, but {tree.field_name(path)} has {list(children)}.")
+
+    def _wanted(self, rank: int, path: tuple[Any, ...]) -> list[int | None]:
+        if (given := _at(self.shapes, path)) is None:
+            return [self.limit, *[None] * rank][:rank]
+        return [self.limit if size in (None, -1) else size for size in (given if type(given) is tuple else [given])]
+
+    def _shape(self, shapes: set[tuple[int, ...]], path: tuple[Any, ...]) -> list[int]:
+        wanted = self._wanted(max(map(len, shapes)), path)
+        for shape in sorted(shapes):
+            if len(shape) != len(wanted) or any(w is not None and s > w for s, w in zip(shape, wanted, strict=True)):
+                raise ValueError(f"cannot pad {tree.field_name(path)} of shape {tuple(shape)} to {tuple(wanted)}.")
+        return [max(sizes) if w is None else w for w, *sizes in zip(wanted, *shapes, strict=True)]
+
+    def spec(self, spec: Any, count: int | None) -> Any:
+        def padded(path: tuple[Any, ...], leaf: Spec) -> Spec:
+            if not leaf.shape or not isinstance(leaf.dtype, torch.dtype):
+                return leaf.stacked(count)
+            wanted = self._wanted(len(leaf.shape), path)
+            if len(wanted) != len(leaf.shape):
+                raise ValueError(f"cannot pad {tree.field_name(path)} of shape {leaf.shape} to {tuple(wanted)}.")
+            return Spec([count, *[s if w is None else w for s, w in zip(leaf.shape, wanted, strict=True)]], leaf.dtype)
+
+        return None if spec is None else tree.unflatten(spec, [padded(*pair) for pair in tree.named_leaves(spec)])
+
+
+def _at(options: Any, path: tuple[Any, ...]) -> Any:
+    for key in path:
+        if tree.is_branch(type(options)):
+            options = tree.children(options).get(key)
+    return options
+
+
+def _int_dtype(tensor: torch.Tensor) -> np.dtype[Any]:
+    return np.dtype(str(tensor.dtype).removeprefix("torch."))
+
+
+def _rows(values: Sequence[Any], kinds: set[type]) -> Sequence[Any]:
+    """As arrays, which NumPy copies several times faster than torch; as tensors where they cannot be arrays."""
+    if kinds == {np.ndarray}:
+        return values
+    try:
+        return [v.numpy() if isinstance(v, torch.Tensor) else np.asarray(v) if len(v) else _NOTHING for v in values]
+    except (TypeError, RuntimeError):  # On a GPU, in a dtype that NumPy lacks, or with a gradient.
+        return [torch.as_tensor(v) for v in values]
+
+
+_NOTHING = np.empty(0, np.int64)
+
+
+def _output(rows: Sequence[Any], shape: tuple[int, ...], allocate: Allocator) -> tuple[torch.Tensor, Any]:
+    """The batch, and the same memory as the kind of thing that `rows` are."""
+    if isinstance(rows[0], torch.Tensor):
+        out = rows[0].new_empty(shape, dtype=reduce(torch.promote_types, {row.dtype for row in rows}))
+        return out, out
+    dtype = np.result_type(*({row.dtype for row in rows if row is not _NOTHING} or {np.int64}))
+    if (found := torch_dtype(dtype)) is None:
+        raise TypeError(f"cannot pad values of dtype {dtype}.")
+    out = allocate(shape, found)
+    return out, out.numpy()
+
+
+def with_tuples(shapes: Any) -> Any:
+    """A user's padded_shapes with tuples for its lists."""
+    return tree.map_leaves(lambda leaf: tuple(map(with_tuples, leaf)) if isinstance(leaf, list) else leaf, shapes)

@@ -1,0 +1,72 @@
+"""Users' values as JSON data and back, with their types, so that a checkpoint holds them without a pickle."""
+
+import base64
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_poc.core import tree
+
+_ATOMS = frozenset({type(None), bool, int, float, str})
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+
+
+def encode(value: Any) -> Any:
+    """A snapshot of `value` as atoms and tagged lists."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind in _COLLECTIONS.values():
+        return kind.__name__, list(value) if set(map(type, value)) <= _ATOMS else [encode(item) for item in value]
+    if kind is bytes:
+        return "bytes", base64.b64encode(value).decode()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
+        return "array", value.dtype.str, value.shape if kind is np.ndarray else None, encode(value.tobytes())
+    if kind is torch.Tensor and value.layout is torch.strided:
+        data = value.detach().cpu().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy()
+        return "tensor", str(value.dtype).removeprefix("torch."), tuple(value.shape), str(value.device), encode(data)
+    if tree.is_branch(kind):
+        return "branch", kind.__name__, [(encode(key), encode(child)) for key, child in tree.children(value).items()]
+    raise TypeError(
+        f"a checkpoint cannot hold a value of type {kind.__name__}. Use numbers, strings, bytes, arrays and tensors, "
+        "and lists, sets, tuples, dicts and dataclasses of them."
+    )
+
+
+def decode(data: Any, like: Any = None) -> Any:
+    """The value again. No class is imported: a dataclass or the like is copied from its place in `like`."""
+    if type(data) in _ATOMS:
+        return data
+    tag, *parts = data
+    if tag in _COLLECTIONS:
+        likes = like if isinstance(like, tuple | list) and like else [None]
+        return _COLLECTIONS[tag](decode(item, likes[min(i, len(likes) - 1)]) for i, item in enumerate(parts[0]))
+    if tag == "bytes":
+        return base64.b64decode(parts[0])
+    if tag == "array":
+        dtype, shape, raw = parts
+        array = np.frombuffer(decode(raw), dtype)
+        return array[0] if shape is None else array.reshape(shape).copy()
+    if tag == "tensor":
+        dtype, shape, device, raw = parts
+        tensor = torch.empty(tuple(shape), dtype=vars(torch)[dtype], device="cpu")
+        tensor.view(-1).view(torch.uint8).numpy()[:] = decode(raw)
+        return tensor.to(device)
+    return _decode_branch(*parts, like)
+
+
+def _decode_branch(kind: str, pairs: Any, like: Any) -> Any:
+    likes = tree.children(like) if tree.is_branch(type(like)) else {}
+    children = {(key := decode(name)): decode(child, likes.get(key)) for name, child in pairs}
+    if kind == "dict":
+        return children
+    if type(like).__name__ != kind:
+        raise TypeError(f"a {kind} can be restored only where the initial value has one too.")
+    if not isinstance(like, dict):
+        return tree.rebuild(like, list(children.values()))
+    clone = like.copy()  # A Counter or defaultdict, whose keys may have changed.
+    clone.clear()
+    for key, child in children.items():
+        clone[key] = child
+    return clone

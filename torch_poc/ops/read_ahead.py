@@ -1,0 +1,76 @@
+"""Opens and reads the inner datasets of an interleave on threads, before their turns come."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import perf_counter
+
+import torch
+
+from torch_poc.core.block import EMPTY, Block, join
+from torch_poc.core.cursor import BLOCK_BYTES, BLOCK_ELEMENTS, BLOCK_SECONDS, Cursor, Pacer, State
+
+THREAD_NAME = "torch_poc-interleave"
+
+
+def thread_pool(size: int) -> ThreadPoolExecutor:
+    """Its threads compute as the caller's does: with its gradient mode, on its GPU stream."""
+    grad, stream = torch.is_grad_enabled(), torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def start() -> None:
+        torch.set_grad_enabled(grad)
+        if stream is not None:
+            torch.cuda.set_stream(stream)
+
+    return ThreadPoolExecutor(size, THREAD_NAME, start)
+
+
+class ReadsAhead(Cursor):
+    """Keeps one block on its way, and gives whole blocks, whatever it is asked for.
+
+    Blocks stay unloaded, as they are without threads: whether a failure is known yet decides its place in the turn.
+    """
+
+    def __init__(self, input: Cursor, pool: ThreadPoolExecutor, turn: int) -> None:
+        self.input, self.pool, self.turn = input, pool, turn
+        self.mark = input.state()
+        self.pacer = Pacer()
+        self.ended = self.closed = False
+        self.future: Future[tuple[Block, State]] | None = None
+
+    def fetch_now(self) -> None:
+        """Read the next block on this thread."""
+        self.future = Future()
+        try:
+            self.future.set_result(self._fetch())
+        except BaseException as error:
+            self.future.set_exception(error)
+
+    def fetch_later(self) -> None:
+        self.future = None if self.ended else self.pool.submit(self._fetch)
+
+    def _fetch(self) -> tuple[Block, State]:
+        """A whole turn, so that the slots' slow reads overlap, and more while that is quick."""
+        blocks, count, nbytes, deadline = [], 0, 0, perf_counter() + BLOCK_SECONDS
+        while not (self.ended or self.closed) and count < BLOCK_ELEMENTS and nbytes < BLOCK_BYTES:
+            blocks.append(block := self.pacer.read(self.input))
+            self.ended = not block
+            count, nbytes = count + len(block), nbytes + block.nbytes
+            if count >= self.turn and perf_counter() > deadline:
+                break
+        return join(blocks), self.input.state()
+
+    def read(self, n: int) -> Block:
+        if self.future is None:
+            return EMPTY
+        block, self.mark = self.future.result()
+        self.fetch_later()
+        return block
+
+    def state(self) -> State:
+        return self.mark
+
+    def close(self) -> None:
+        self.closed = True
+        if self.future is None:
+            self.input.close()
+        else:
+            self.future.add_done_callback(lambda _: self.input.close())
