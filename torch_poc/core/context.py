@@ -47,6 +47,10 @@ class Context(NamedTuple):
     """Whether a later step selects elements by their values."""
     background: bool = False
     """Whether this step runs on a thread beside the consumer's."""
+    frozen: Any = None
+    """The context of a later `cache`, which keeps one pass for all: nothing outside it may vary a random step."""
+    guards: tuple[Callable[[Node], None], ...] = ()
+    """Each raises for an inner dataset that a later step cannot take, as `shard` does for an unseeded shuffle."""
 
     def open(self, node: Node, state: State = None, selection: Selection = ALL) -> Cursor:
         if getattr(node, "is_external", False) and len(self.run.external) < 8:
@@ -65,10 +69,14 @@ class Context(NamedTuple):
 
     def seed_for(self, node: Node, seed: int | None, *, each_pass: bool = True) -> int:
         """The seed of a random step here. Equal seeds give equal orders; no two unseeded steps share one."""
-        when = (self.run.epoch, self.passes) if each_pass else ()
+        root, epoch, key, passes, branch = self.run.seed, self.run.epoch, self.key, self.passes, self.branch
+        if (outer := self.frozen) is not None:
+            root = epoch = 0
+            key, passes, branch = key[len(outer.key) :], passes[len(outer.passes) :], branch[len(outer.branch) :]
+        when = (epoch, passes) if each_pass else ()
         if seed is not None:
-            return seeds.derive(seed, when, self.key)
-        return seeds.derive(self.run.seed, node.fingerprint, self.branch if each_pass else (), when, self.key)
+            return seeds.derive(seed, when, key)
+        return seeds.derive(root, node.fingerprint, branch if each_pass else (), when, key)
 
     def place(self, node: Node) -> str:
         """A name for this cursor of `node` that no other cursor of the pass has."""

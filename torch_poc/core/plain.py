@@ -53,7 +53,7 @@ def decode(data: Any, like: Any = None) -> Any:
         tensor = torch.empty(tuple(shape), dtype=vars(torch)[dtype], device="cpu")
         tensor.view(-1).view(torch.uint8).numpy()[:] = decode(raw)
         return tensor.to(device)
-    return _decode_branch(*parts, like)
+    return _decode_branch(parts[0], parts[1], like)
 
 
 def _decode_branch(kind: str, pairs: Any, like: Any) -> Any:

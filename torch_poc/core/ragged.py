@@ -49,8 +49,8 @@ class Ragged:
 
     def __getitem__(self, row: int) -> Any:
         row = range(len(self))[row]
-        start, stop, *_ = *self.offsets[row : row + 2].tolist(), len(self.values)
-        return self.values[start:stop]
+        bounds = [*self.offsets[row : row + 2].tolist(), len(self.values)]
+        return self.values[bounds[0] : bounds[1]]
 
     def __iter__(self) -> Iterator[Any]:
         return (self.values[a:b] for a, b in pairwise([*self.offsets.tolist(), len(self.values)]))

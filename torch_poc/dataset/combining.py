@@ -65,7 +65,7 @@ class Combining(Base):
 def node_of(step: str, dataset: Any) -> Node:
     if not isinstance(dataset, Base):
         raise TypeError(
-            f"{step}: expected a tp.Dataset, not {type(dataset).__name__}. Wrap it in tp.from_sequence or tp.from_generator."
+            f"{step}: expected a tp.Dataset, not {type(dataset).__name__}. Wrap it, as in tp.from_sequence."
         )
     return dataset.node
 

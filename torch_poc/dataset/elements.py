@@ -30,7 +30,7 @@ class Elements(Base):
         num_parallel_calls: int | None = None,
         *,
         executor: Executor = "threads",
-        device: DeviceLike | None = None,
+        device: "DeviceLike | None" = None,
         output_spec: Any = None,
     ) -> "Dataset[Any]":
         """`fn(element)` for each element, in order.
@@ -50,9 +50,7 @@ class Elements(Base):
         """
         node = self.node if device is None else self._then(self.node).to(device).node
         if executor == "processes" and num_parallel_calls is not None and str(node.device or "cpu") != "cpu":
-            raise ValueError(
-                f'map: worker processes cannot be given elements on {node.device}. Use executor="threads".'
-            )
+            raise ValueError(f'map: processes cannot be given elements on {node.device}. Use executor="threads".')
         step = Map(node, function("map", "fn", fn), output_spec=spec.declared("map", output_spec))
         return self._parallel(step, num_parallel_calls, executor)
 

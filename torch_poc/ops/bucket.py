@@ -34,9 +34,7 @@ class BucketByLength(Grouped):
     def __post_init__(self) -> None:
         edges, sizes = self.bucket_boundaries, self.bucket_batch_sizes
         if len(sizes) != len(edges) + 1:
-            raise ValueError(
-                f"{self.name}: {len(edges)} boundaries need {len(edges) + 1} batch sizes, not {len(sizes)}."
-            )
+            raise ValueError(f"{self.name}: {len(edges)} boundaries need {len(edges) + 1} sizes, not {len(sizes)}.")
         if list(edges) != sorted(edges):
             raise ValueError(f"{self.name}: bucket_boundaries must rise, but are {list(edges)}.")
         if self.pad_to_bucket_boundary and not edges:

@@ -55,7 +55,9 @@ class Cache(Step):
         if self.filename is not None and (file := CacheFile.open(self.filename, self.fingerprint)):
             return _Serving(file, count)
         # A checkpoint from a full cache has only a count.
-        input = Loading(ctx._replace(frozen=True).open(self.input, Ahead(None, count) if inner is None else inner))
+        input = Loading(
+            ctx._replace(frozen=ctx, guards=()).open(self.input, Ahead(None, count) if inner is None else inner)
+        )
         return _Filling(self, input, count)
 
     def writer(self) -> _Writer | None:

@@ -321,5 +321,10 @@ class _ParallelCursor(_InterleaveCursor):
         super().close()
         self.pool.shutdown(wait=not current_thread().name.startswith(THREAD_NAME), cancel_futures=True)
         for _, _, opening in self.coming:
-            opening.add_done_callback(lambda done: done.cancelled() or done.exception() or done.result()[1].close())
+            opening.add_done_callback(_close_opened)
         self.coming.clear()
+
+
+def _close_opened(opening: Future[tuple[Node, Cursor]]) -> None:
+    if not opening.cancelled() and opening.exception() is None:
+        opening.result()[1].close()

@@ -30,6 +30,7 @@ class Judging(Relay):
     def __init__(self, step: Step, ctx: Context, state: State) -> None:
         self.step, self.ctx = step, ctx
         self.seen: int
+        self.checksum: int
         inner, self.seen, self.checksum = state or (None, 0, 0)
         self.input = ctx._replace(decides=True).open(step.input, inner)
         self.place = ctx.place(step)
@@ -47,7 +48,7 @@ class Judging(Relay):
         with watching(self.ctx, self.step, watched or fn):
             return call_each(self.step, block, loaded, self.seen, fn, then)
 
-    def resumed(self) -> Cursor:
+    def resumed(self) -> Overflow:
         """This cursor, once it has gone as far as the saved pass went, and has judged as that did."""
         buffer = Overflow(self)
         seen, checksum = self.ctx.run.witnesses.get(self.place, (0, 0))
@@ -111,7 +112,7 @@ def open_measuring(step: Step, ctx: Context, state: State, fn: Callable[[Any], A
     return resume(lambda state: _Measuring(step, ctx, state, fn, then), state)
 
 
-def resume(open: Callable[[State], Judging], state: State) -> Cursor:
+def resume(open: Callable[[State], Judging], state: State) -> Overflow:
     """Open a judging cursor that is no node's own, and whose state `Context.open` therefore does not resolve."""
     state, count = (state.state, state.count) if isinstance(state, Ahead) else (state, 0)
     cursor = open(state).resumed()
