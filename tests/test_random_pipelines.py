@@ -183,7 +183,7 @@ def step_bucket(rng, ds, values, depth):
 def step_pack(rng, ds, values, depth):
     length, expected = rng.randint(1, 5), []
     for bad, run in groupby(values, lambda x: x is BAD):
-        tokens = list(run) if bad else spread(ragged, run)
+        tokens = spread(ragged, run)
         expected += tokens if bad else [sum(tokens[i : i + length]) for i in range(0, len(tokens), length)]
     return ds.map(ragged).pack(length).map(lambda row: total(row["tokens"])), expected
 

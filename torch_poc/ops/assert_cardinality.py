@@ -17,8 +17,10 @@ class AssertCardinality(Step):
     expected_cardinality: int
 
     def cardinality(self) -> int:
-        expected = self.expected_cardinality
-        return expected if self.input.cardinality() in (UNKNOWN, expected) else UNKNOWN
+        expected, length = self.expected_cardinality, self.input.cardinality()
+        if length in (UNKNOWN, expected):
+            return expected
+        return min({expected, length} - {INFINITE}) + 1  # Known to be wrong: the stream ends with the error.
 
     def open(self, ctx: Context, state: State) -> Cursor:
         inner, count, ended = state or (None, 0, False)
