@@ -39,6 +39,20 @@ def counter(x, scale=1):
     return x
 
 
+@tp.register_function("graph.running_sum")
+def running_sum(total, x):
+    return total + x, total
+
+
+@tp.register_function("graph.length")
+def length(x):
+    return len(x)
+
+
+SHUFFLED = tp.range(4).shuffle()
+DOCUMENTS = tp.from_sequence([np.arange(n) for n in (1, 4, 2, 3, 1)])
+
+
 def again(dataset, trusted=False, **options):
     return tp.from_graph(tp.to_graph(dataset, **options), trusted=trusted)
 
@@ -80,6 +94,14 @@ def test_another_process_gets_the_same_stream_and_checkpoints(tmp_path):
         tp.range(3).interleave(rows, 2).map(add, output_spec=tp.Spec((), int)).filter(partial(add, -3)),
         tp.from_sequence(["a", "b"], output_spec=tp.Spec((), str)).ignore_errors(),
         tp.from_tensor_slices({"x": torch.ones(3, 2), "n": [1, 2, 3]}).batch(2).to("cpu", keep_on_host="n"),
+        tp.zip(SHUFFLED, SHUFFLED.enumerate()).concatenate(tp.zip(SHUFFLED, SHUFFLED.enumerate())).cache(),
+        tp.sample_from_datasets([SHUFFLED, tp.range(3).flat_map(rows)], [0.3, 0.7]).window(3, 2),
+        tp.choose_from_datasets([tp.range(3), tp.range(5, 9)], tp.range(2).repeat()).take_while(add).shard(2, 1),
+        tp.range(8).split([0.5, 0.5], seed=1)[1].scan(torch.zeros(()), running_sum).assert_cardinality(4),
+        DOCUMENTS.pack(4).unbatch(),
+        DOCUMENTS.padded_batch(2, padding_values=-1),
+        DOCUMENTS.bucket_by_sequence_length(length, [3], [2, 2]),
+        DOCUMENTS.batch_by_size(length, 6, 4, collate_fn=length),
     ],
 )
 def test_a_rebuilt_pipeline_is_the_same(dataset):
@@ -87,7 +109,7 @@ def test_a_rebuilt_pipeline_is_the_same(dataset):
     rebuilt = tp.from_graph(graph)
     assert tp.to_graph(rebuilt) == graph
     assert (rebuilt.node.fingerprint, rebuilt.element_spec) == (dataset.node.fingerprint, dataset.element_spec)
-    assert same(list(rebuilt.take(100)), first := list(dataset))
+    assert same(list(rebuilt.prefetch()), first := list(dataset))
     assert same(check_resume(lambda: tp.from_graph(graph)), first)
 
 
@@ -237,7 +259,11 @@ def test_what_cannot_be_written_names_its_step():
 @pytest.mark.parametrize("save", [tp.to_graph, lambda dataset, **policy: iter(dataset).state_dict(**policy)])
 @pytest.mark.parametrize(
     ("dataset", "step"),
-    [(tp.range(3).map(counter).batch(2), "map.*counter"), (tp.range(3).filter(partial(counter, scale=2)), "filter")],
+    [
+        (tp.from_generator(partial(range, 3)), "from_generator"),
+        (tp.range(3).map(counter).batch(2), "map.*counter"),
+        (tp.range(3).filter(partial(counter, scale=2)), "filter"),
+    ],
 )
 def test_external_state_policies(save, dataset, step):
     with pytest.warns(tp.ExternalStateWarning, match=step) as caught:
@@ -267,6 +293,7 @@ def test_strip_devices():
     assert plain(list(stripped)) == [[1, 2], [3, 4]] and stripped.node.fingerprint == placed.node.fingerprint
     kept = again(tp.range(4).batch(2).to("cuda").to("meta").take(1).map(add).to("cuda"), strip_devices=True)
     assert [batch.device.type for batch in kept] == ["meta"]
+    assert next(iter(again(tp.range(4).batch(2).map(add, device="meta"), strip_devices=True))).is_meta
 
 
 def test_names_are_part_of_a_checkpoint():

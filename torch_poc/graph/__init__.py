@@ -1,7 +1,10 @@
 """Graphs: pipelines as versioned JSON. A step is written from its node's fields, so no operator has code for it."""
 
+import dataclasses
 import json
 from typing import Any
+
+import torch
 
 from torch_poc.core import external
 from torch_poc.core.external import Policy
@@ -28,7 +31,7 @@ def to_graph(dataset: Dataset[Any], external_state: Policy = "warn", strip_devic
 
     Args:
         external_state: Whether to "warn", "ignore" or "fail" if a step has state that a graph cannot hold.
-        strip_devices: Leave out each `to(device)`, unless a Python function or `poc` runs on its result.
+        strip_devices: Leave out each placement, unless a Python function or `poc` runs there.
 
     Example:
         >>> list(tp.from_graph(tp.to_graph(tp.range(5).skip(2))))
@@ -84,4 +87,11 @@ def _unplaced(node: Node, needed: bool = False) -> Node:
     if isinstance(node, To) and not needed:
         return _unplaced(node.input)
     needed = not isinstance(node, To) and (needed or bool(node.functions) or isinstance(node, Poc))
+    if not needed and (defaults := _default_devices(node)):
+        node = dataclasses.replace(node, **defaults)
     return node.with_inputs(lambda input: _unplaced(input, needed))
+
+
+def _default_devices(node: Node) -> dict[str, torch.device]:
+    """For a step that can be told where to run, as `decode_image` can."""
+    return {field.name: field.default for field in dataclasses.fields(node) if isinstance(field.default, torch.device)}
