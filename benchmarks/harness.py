@@ -37,7 +37,7 @@ def report(job: str, ours: float, peers: dict[str, float]) -> float:
     """Print a row of a Markdown table, and return the ratio to the fastest peer."""
     ratio = ours / max(peers.values())
     others = "; ".join(f"{name} {show(value)}" for name, value in sorted(peers.items(), key=lambda p: -p[1]))
-    print(f"| {job} | {show(ours)} | {others} | {ratio:.1f}x |", flush=True)
+    print(f"| {job} | {show(ours)} | {others} | {ratio:.{1 if ratio >= 2 else 2}f}x |", flush=True)
     return ratio
 
 

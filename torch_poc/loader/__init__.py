@@ -1,11 +1,12 @@
 """A drop-in for torch's DataLoader, on the engine's pool, staging and transfer."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.utils.data
 
+from torch_poc.core.node import AUTOTUNE
 from torch_poc.dataset import Dataset
 from torch_poc.loader.pipelines import PipelineEpochs
 from torch_poc.loader.samples import SampleEpochs
@@ -13,6 +14,7 @@ from torch_poc.runtime import devices
 from torch_poc.runtime.devices import DeviceLike
 from torch_poc.runtime.placement import Placement, WorkerDevices
 from torch_poc.runtime.staging import Shelf
+from torch_poc.runtime.tuning import first_width
 
 T = TypeVar("T")
 
@@ -24,6 +26,8 @@ class DataLoader(torch.utils.data.DataLoader[T]):
     for any number of them.
 
     Args:
+        num_workers: As in torch, or "auto" to have it tuned: while a `tp.Dataset` runs, and between the epochs
+            of a torch dataset, whose random draws follow the number of workers.
         device: Where batches are delivered: each tensor, and each object with a `.to()`. With workers, a batch
             is copied while the step before it computes. "cuda" is this thread's current GPU.
         worker_devices: Devices that the workers take in turn, or a function from a worker's id to its device.
@@ -41,7 +45,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -57,6 +61,8 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         device: "DeviceLike | None" = None,
         worker_devices: "WorkerDevices | None" = None,
     ) -> None:
+        self.tunes_workers = num_workers in ("auto", AUTOTUNE)
+        num_workers = first_width() if num_workers == "auto" or self.tunes_workers else num_workers
         super().__init__(
             dataset,
             batch_size,

@@ -71,6 +71,7 @@ class InWorkers:
         self.tasks: deque[_Task] = deque()
         self.latest: list[Ticket] = []
         """For each worker, the ticket whose note has its snapshot after the last batch delivered from it."""
+        self.delivered: Ticket | None = None
         self._starts: list[Begin] = []
         self._backlog: dict[int, Any] = {}
 
@@ -113,7 +114,7 @@ class InWorkers:
                 self._send_on(later, transfer)
             self._submit(ticket.worker)
             self.tasks.remove(task)
-            ticket.parcel = None
+            ticket.parcel, self.delivered = None, ticket
             if outcome != FAILED:
                 self.latest[ticket.worker] = ticket
             if task.arrival is not None:

@@ -13,6 +13,7 @@ from torch.utils.data.dataloader import _get_distributed_settings, _share_dist_s
 
 from torch_poc.core import checkpoint, seeds
 from torch_poc.core.errors import CheckpointError, WorkerError
+from torch_poc.loader.counts import WorkerCount
 from torch_poc.loader.delivery import delivery
 from torch_poc.loader.fetching import Here, InWorkers
 from torch_poc.loader.reading import Begin, ReadBatches, Reader, Recipe, seed_pipe
@@ -44,8 +45,10 @@ class _Epoch:
 class SampleIterator:
     """One epoch's batches. After a sample's error, the next `next` goes on with the next batch."""
 
-    def __init__(self, epoch: _Epoch, transfer: Transfer, own_pool: ProcessPool | None) -> None:
-        self._epoch, self._transfer = epoch, transfer
+    def __init__(
+        self, epoch: _Epoch, transfer: Transfer, own_pool: ProcessPool | None, count: WorkerCount | None
+    ) -> None:
+        self._epoch, self._transfer, self._count = epoch, transfer, count
         self._lock = threading.RLock()
         self._stop = on_release(self, _stop, epoch, transfer, own_pool, at_exit=True)
 
@@ -60,6 +63,8 @@ class SampleIterator:
             if not self._stop.alive:
                 raise WorkerError("this iterator was closed, or its workers were, in the middle of an epoch.")
             try:
+                if self._count is not None:
+                    return self._count.timed(epoch.batches, self._transfer)
                 return epoch.batches.next(self._transfer)
             except StopIteration:
                 epoch.finished = True
@@ -98,11 +103,19 @@ class SampleEpochs:
         self.iterators: weakref.WeakSet[SampleIterator] = weakref.WeakSet()
         self.group: Any = None
         self.owner = Owner()
+        self.count: WorkerCount | None = None
 
     def start(self, loader: "DataLoader[Any]") -> SampleIterator:
         if loader.timeout and not loader.num_workers:
             raise ValueError("timeout needs num_workers > 0.")
         saved, self.saved = self.saved, None
+        if loader.tunes_workers:
+            self.count = self.count or WorkerCount(loader)
+            width = self.count.for_next_epoch(resuming=saved is not None)
+            if saved is None and width != loader.num_workers:
+                loader.num_workers = width
+                if self.kept is not None:
+                    self.close()
         if saved is not None or loader.persistent_workers:
             for iterator in list(self.iterators):
                 iterator.close()
@@ -115,7 +128,7 @@ class SampleEpochs:
         self.epoch, pool = self._begin(loader, saved and saved["epoch"])
         # After the workers are forked, so that they do not inherit CUDA.
         transfer = delivery(loader.device, loader.pin_memory, Shelf(self.owner))
-        iterator = SampleIterator(self.epoch, transfer, None if loader.persistent_workers else pool)
+        iterator = SampleIterator(self.epoch, transfer, None if loader.persistent_workers else pool, self.count)
         self.iterators.add(iterator)
         return iterator
 
@@ -139,7 +152,9 @@ class SampleEpochs:
         else:
             if saved is not None:
                 Indices(loader, chance, None, saved["indices"]).finish()
-            old_seed = saved["base_seed"] if saved is not None and loader.persistent_workers else kept and kept[1]
+            old_seed = (
+                saved["base_seed"] if saved and loader.persistent_workers and loader.num_workers else kept and kept[1]
+            )
             indices = Indices(loader, chance, self.stand_in, None)
             with self.stand_in.drawing() if self.stand_in else nullcontext():
                 origin, base_seed, pipe_seed = self._draw(loader, chance, indices, old_seed)
@@ -219,6 +234,8 @@ class SampleEpochs:
             )
         (saved,) = state["state"]
         if saved["epoch"] is not None:
+            if loader.tunes_workers:
+                loader.num_workers = saved["epoch"]["workers"]
             _readers(loader, saved["epoch"], _get_distributed_settings()[1])
         Chance(loader).set_own(saved["now"])
         self.saved = saved

@@ -37,6 +37,10 @@ class Setup:
     def of(cls, loader: "DataLoader[Any]", dataset: Any, base_seed: int) -> "Setup":
         return cls(dataset, loader.num_workers, base_seed, loader.worker_init_fn, loader._placement)
 
+    @property
+    def dispensable(self) -> bool:
+        return self.init_fn is None and self.placement is None
+
     def enter(self, worker: int) -> None:
         seed = self.base_seed + worker
         random.seed(seed)

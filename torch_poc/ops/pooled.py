@@ -1,12 +1,14 @@
 """Loads the blocks of its input on threads or in processes, and gives them back in order."""
 
+import math
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from time import perf_counter
-from typing import Any, Literal, TypeAlias
+from functools import partial
+from time import perf_counter, thread_time
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -21,13 +23,17 @@ from torch_poc.ops.random_map import reseeds_this_process
 from torch_poc.ops.to import Arriving
 from torch_poc.runtime import generators
 from torch_poc.runtime.pool import ProcessPool, Ticket
+from torch_poc.runtime.resources import memory_budget, usable_cpus
 from torch_poc.runtime.staging import Shelf, Writer
+from torch_poc.runtime.threads import ThreadPool
 from torch_poc.runtime.transfer import Transfer, transfer_to
+from torch_poc.runtime.tuning import MOST_PROCESSES, MOST_THREADS, Meter, Tuner, first_width
 from torch_poc.runtime.worker import FAILED, Job
 
 Executor: TypeAlias = Literal["threads", "processes"]
-_Result: TypeAlias = Callable[[], tuple[Block, float]]
-"""Waits for a loaded block, and gives the seconds of work that it took."""
+_tuners: "weakref.WeakKeyDictionary[object, dict[object, Tuner]]" = weakref.WeakKeyDictionary()
+"""By dataset or loader, and then by function: what is learnt in one epoch, or on one file, serves the next."""
+os.register_at_fork(after_in_child=_tuners.clear)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +51,11 @@ class Pooled(Transparent):
 
     @property
     def size(self) -> int:
-        return len(os.sched_getaffinity(0)) if self.workers == AUTOTUNE else self.workers
+        """How many processes to start. Those that tune themselves may be many, in case their work is waiting."""
+        if self.workers != AUTOTUNE:
+            return self.workers
+        cpus = math.ceil(usable_cpus())
+        return min(max(cpus, min(8 * cpus, 16)), MOST_PROCESSES)
 
     @property
     def device(self) -> torch.device | None:
@@ -55,8 +65,19 @@ class Pooled(Transparent):
         pool = ctx.run.pools.get(self)
         if pool is None and reseeds_this_process(self.input, ctx):
             return Loading(ctx.open(self.input, state, selection))
-        runner = _Threads(self.size) if pool is None else _Processes(self, ctx, pool)
-        return ReadAhead(_PooledCursor(ctx.open(self.input, state, selection), runner, self.size * self.depth))
+        runner = _Threads() if pool is None else _Processes(self, ctx, pool)
+        tuner = self._tuner(ctx, pool) if self.workers == AUTOTUNE else None
+        return ReadAhead(_PooledCursor(self, ctx.open(self.input, state, selection), runner, tuner))
+
+    def _tuner(self, ctx: Context, pool: ProcessPool | None) -> Tuner:
+        fn = getattr(self.input, "user_function", None)
+        key = pool is None, getattr(fn, "__code__", type(fn)), () if ctx.key else self.fingerprint
+        tuners = _tuners.setdefault(ctx.run.owner, {})
+        if key not in tuners:
+            reseeds = any(getattr(step, "global_rng", False) for step in self.input.walk())
+            least = int(pool is not None and (reseeds or not pool.dispensable))
+            tuners[key] = Tuner(first_width(), least, MOST_THREADS if pool is None else len(pool), pool is None)
+        return tuners[key]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,23 +90,37 @@ class Loaded(Transparent):
         return Loading(ctx.open(self.input, state, selection))
 
 
-class _Threads:
-    def __init__(self, workers: int) -> None:
-        self.executor = ThreadPoolExecutor(workers, "torch_poc-map")
+class _Task(NamedTuple):
+    result: Callable[[], tuple[Block, float, float]]
+    """Waits for the loaded block, and gives the seconds that it took, and the processor seconds."""
+    done: Callable[[], bool] = bool
 
-    def submit(self, block: Block) -> _Result:
+
+def _timed(load: Callable[[], Block]) -> tuple[Block, float, float]:
+    start, cpu = perf_counter(), thread_time()
+    return load(), perf_counter() - start, thread_time() - cpu
+
+
+class _Threads:
+    def __init__(self) -> None:
+        self.pool = ThreadPool(1)
+
+    def submit(self, block: Block, width: int) -> _Task:
+        if not width:
+            return _Task(partial(_timed, block.load))
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
-        def load() -> tuple[Block, float]:
+        def load() -> Block:
             if stream is not None:
                 torch.cuda.set_stream(stream)
-            start = perf_counter()
-            return block.load(), perf_counter() - start
+            return block.load()
 
-        return self.executor.submit(load).result
+        self.pool.width = width
+        future = self.pool.submit(partial(_timed, load))
+        return _Task(future.result, future.done)
 
     def close(self) -> None:
-        self.executor.shutdown(cancel_futures=True)
+        self.pool.close()
 
 
 class _Processes:
@@ -96,9 +131,22 @@ class _Processes:
         )
         self.destination = Transfer.destination(step.target, arrays=True)
 
-    def submit(self, block: Block) -> _Result:
-        ticket, count = self.pool.submit(block, self.destination), len(block)
-        return lambda: (self._receive(ticket, count), ticket.seconds)
+    def submit(self, block: Block, width: int) -> _Task:
+        if not width:
+            return _Task(partial(_timed, block.load if self.transfer is None else partial(self._send, block)))
+        ticket, count = self.pool.submit(block, self.destination, self.pool.idlest(width)), len(block)
+        return _Task(
+            lambda: (self._receive(ticket, count), ticket.seconds, ticket.cpu_seconds), partial(self._done, ticket)
+        )
+
+    def _done(self, ticket: Ticket) -> bool:
+        self.pool.receive(0, lambda: ticket.parcel)
+        return ticket.parcel is not None
+
+    def _send(self, block: Block) -> Block:
+        assert self.transfer is not None
+        arrival = self.transfer.send(lambda allocate: block.load(allocate).results())
+        return Arriving.of(arrival, len(block), block.loaded_nbytes, self.transfer.device)
 
     def _receive(self, ticket: Ticket, count: int) -> Block:
         if not self.pool.wait(lambda: ticket.parcel, self.step.timeout):
@@ -119,28 +167,41 @@ class _Processes:
 class _PooledCursor(Relay):
     """Gives whole blocks, whatever it is asked for."""
 
-    def __init__(self, input: Cursor, runner: _Threads | _Processes, depth: int) -> None:
-        self.input, self.runner, self.depth = input, runner, depth
-        self.tasks: deque[tuple[State, _Result]] = deque()
+    def __init__(self, step: Pooled, input: Cursor, runner: _Threads | _Processes, tuner: Tuner | None) -> None:
+        self.step, self.input, self.runner = step, input, runner
+        self.meter = tuner and Meter(tuner)
+        self.tasks: deque[tuple[State, _Task]] = deque()
         self.pacer = Pacer(2 * BLOCK_SECONDS)
+        self.affordable = math.inf
+        """How many blocks fit in the memory budget."""
+        self.budget = memory_budget() if tuner else math.inf
         self.begun = False
 
     def _top_up(self) -> None:
-        while len(self.tasks) < self.depth:
+        width = self.meter.tuner.width if self.meter else self.step.workers
+        while len(self.tasks) < max(1, min(width * self.step.depth, self.affordable)):
             mark = self.input.state()
             if not (block := self.input.read(self.pacer.size)):
                 return
-            self.tasks.append((mark, self.runner.submit(block)))
+            self.tasks.append((mark, self.runner.submit(block, width)))
 
     def read(self, n: int) -> Block:
-        self.begun = True
+        self.begun, start = True, perf_counter()
         self._top_up()
         if not self.tasks:
             return EMPTY
-        block, seconds = self.tasks.popleft()[1]()
-        self.pacer.note(len(block), seconds, block.nbytes)
+        block, seconds, cpu = self.tasks.popleft()[1].result()
+        nbytes = block.nbytes
+        self.pacer.note(len(block), seconds, nbytes)
+        self.affordable = self.budget / (nbytes + 1)
         self._top_up()
+        if self.meter:
+            self.meter.note(len(block), perf_counter() - start, seconds, cpu, len(self.tasks))
         return block
+
+    def fullness(self) -> float:
+        """The share of the tasks in flight that are finished."""
+        return sum(task.done() for _, task in self.tasks) / max(1, len(self.tasks))
 
     def skip(self, n: int) -> int:
         return self.input.skip(n)
@@ -159,6 +220,7 @@ class LoadBlocks(Job):
 
     def __init__(self, nodes: Sequence[Node], setup: Callable[[int], None] | None = None) -> None:
         self.known, self.setup = nodes, setup
+        self.dispensable = getattr(setup, "dispensable", setup is None)
 
     def start(self, worker: int) -> None:
         if self.setup is None:

@@ -14,10 +14,11 @@ from torch_poc.core.cursor import BLOCK_ELEMENTS, Buffer, Cursor, Pacer, State
 from torch_poc.core.node import AUTOTUNE, NEUTRAL, Step
 from torch_poc.core.selection import Selection
 from torch_poc.ops.random_map import reseeds_this_process
+from torch_poc.runtime.resources import memory_budget
+from torch_poc.runtime.threads import JOIN_SECONDS
 
-# With AUTOTUNE: at least this many blocks, and more, up to a limit, while they fit in the bytes.
-_FEWEST_BLOCKS, _MOST_BLOCKS, _MOST_BYTES = 2, 8, 32 << 20
-_JOIN_SECONDS = 2.0
+_FIRST_BLOCKS, _MOST_BLOCKS = 3, 256
+_MOST_DEVICE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,9 +40,9 @@ class Prefetch(Transparent):
     def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
         if self.buffer_size == 0 or reseeds_this_process(self.input, ctx):
             return ctx.open(self.input, state, selection)
-        return ReadAhead(
-            _PrefetchCursor(ctx._replace(background=True).open(self.input, state, selection), self.buffer_size)
-        )
+        input = ctx._replace(background=True).open(self.input, state, selection)
+        on_device = self.device is not None and self.device.type != "cpu"
+        return ReadAhead(_PrefetchCursor(input, self.buffer_size, _MOST_DEVICE_BYTES if on_device else memory_budget()))
 
 
 class ReadAhead(Buffer):
@@ -54,8 +55,10 @@ class ReadAhead(Buffer):
 class _PrefetchCursor(Cursor):
     """Gives whole blocks, whatever it is asked for. Its thread starts at the first read, and then owns the input."""
 
-    def __init__(self, input: Cursor, limit: int) -> None:
-        self.input, self.limit = input, limit
+    def __init__(self, input: Cursor, limit: int, budget: int) -> None:
+        self.input, self.limit, self.budget = input, limit, budget
+        self.depth, self.was_full = _FIRST_BLOCKS, False
+        """With AUTOTUNE: how many blocks it holds, and whether it has held so many since that number was set."""
         self.mark = input.state()
         self.queue: deque[tuple[Block | BaseException, State, int]] = deque()
         self.count = self.nbytes = 0
@@ -68,8 +71,15 @@ class _PrefetchCursor(Cursor):
         """How many elements may be read now."""
         if self.limit != AUTOTUNE:
             return self.limit - self.count
-        full = len(self.queue) >= _MOST_BLOCKS or (len(self.queue) >= _FEWEST_BLOCKS and self.nbytes >= _MOST_BYTES)
+        self.was_full |= len(self.queue) >= self.depth
+        full = len(self.queue) >= self.depth or (len(self.queue) >= 2 and self.nbytes >= self.budget)
         return 0 if full else BLOCK_ELEMENTS
+
+    def fullness(self) -> float:
+        """The share of the queue's places that hold finished work."""
+        if self._room() <= 0:
+            return 1.0
+        return len(self.queue) / self.depth if self.limit == AUTOTUNE else self.count / self.limit
 
     def _produce(self, grad: bool) -> None:
         torch.set_grad_enabled(grad)
@@ -109,6 +119,8 @@ class _PrefetchCursor(Cursor):
             self.thread = threading.Thread(target=self._produce, args=arguments, name="torch_poc-prefetch", daemon=True)
             self.thread.start()
         with self.changed:
+            if self.was_full and not self.queue:  # The input keeps up on average, but it comes in bursts.
+                self.depth, self.was_full = min(2 * self.depth, _MOST_BLOCKS), False
             self.changed.wait_for(lambda: self.queue or self.closed)
             block, mark, nbytes = self.queue[0] if self.queue else (EMPTY, self.mark, 0)
             if isinstance(block, BaseException):
@@ -143,4 +155,4 @@ class _PrefetchCursor(Cursor):
         if self.thread is None:
             self.input.close()
         elif self.thread is not threading.current_thread():
-            self.thread.join(_JOIN_SECONDS)  # A function that takes longer is left to finish on its own.
+            self.thread.join(JOIN_SECONDS)

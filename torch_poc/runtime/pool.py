@@ -38,12 +38,14 @@ os.register_at_fork(after_in_child=_close_inherited)
 class Ticket:
     """A task that was handed to a worker."""
 
-    def __init__(self, worker: int) -> None:
+    def __init__(self, worker: int, probe: Any = None) -> None:
         self.worker = worker
         self.parcel: Parcel | None = None
         self.note: Any = None
         """What the job says of its result, which is known without opening the parcel."""
-        self.seconds = 0.0
+        self.seconds = self.cpu_seconds = 0.0
+        self.probe = probe
+        """From `tp.profile`: its `meter(job)` surrounds the task in the worker, and `add` gets what that read."""
 
 
 class _Worker:
@@ -64,7 +66,7 @@ class ProcessPool:
     def __init__(self, job: Job, size: int, shelf: Shelf, context: Any = None) -> None:
         self._workers: list[_Worker] = []
         self._numbers = {id(item): number for number, item in enumerate(job.known)}
-        self._job = Shipped(job)
+        self._job, self.known, self.dispensable = Shipped(job), job.known, job.dispensable
         self._receiving, self._sending = threading.Lock(), threading.Lock()
         self._poll = select.poll()
         self._by_fd: dict[int, int] = {}
@@ -95,14 +97,14 @@ class ProcessPool:
     def alive(self) -> bool:
         return self._stop.alive and self._broken is None
 
-    def backlog(self, worker: int) -> int:
-        return len(self._workers[worker].tickets)
+    def idlest(self, width: int) -> int:
+        """Of the first `width` workers, the one with the fewest tasks."""
+        return min(range(min(width, len(self))), key=lambda worker: len(self._workers[worker].tickets))
 
-    def submit(self, task: Any, destination: Destination, worker: int | None = None) -> Ticket:
-        """Hand `task` to a worker; by default to the one with the fewest."""
-        data = parcel.dumps((task, tuple(destination)), lambda item: self._numbers.get(id(item)))
+    def submit(self, task: Any, destination: Destination, worker: int, *, probe: Any = None) -> Ticket:
+        data = parcel.dumps((task, tuple(destination), probe and probe.meter), lambda item: self._numbers.get(id(item)))
         with self._sending:
-            ticket = Ticket(min(range(len(self)), key=self.backlog) if worker is None else worker)
+            ticket = Ticket(worker, probe)
             self._workers[ticket.worker].tickets.append(ticket)
             self._talk(ticket.worker, Connection.send_bytes, data)
         return ticket
@@ -124,9 +126,11 @@ class ProcessPool:
             self._check()
             for fd, _ in () if done() else self._poll.poll(1000 * seconds):
                 worker = self._workers[self._by_fd[fd]]
-                note, spent, message = pickle.loads(self._talk(self._by_fd[fd], Connection.recv_bytes))
+                note, spent, cpu, readings, message = pickle.loads(self._talk(self._by_fd[fd], Connection.recv_bytes))
                 ticket = worker.tickets.popleft()
-                ticket.note, ticket.seconds = note, spent
+                if readings is not None:
+                    ticket.probe.add(readings)
+                ticket.note, ticket.seconds, ticket.cpu_seconds = note, spent, cpu
                 ticket.parcel = Parcel(Message._make(message), worker.arena)
         finally:
             self._receiving.release()

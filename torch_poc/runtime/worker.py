@@ -9,7 +9,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -32,6 +32,8 @@ class Job(ABC):
 
     known: Sequence[Any] = ()
     """Objects that every worker has already, so that tasks need only name them."""
+    dispensable = False
+    """Whether the parent may do a task itself, as it cannot where workers are set up in a way of their own."""
 
     def start(self, worker: int) -> None:  # noqa: B027
         """Set up a new worker. If this raises, each of the worker's tasks fails with that error."""
@@ -61,17 +63,19 @@ def serve(shipped: Shipped, index: int, connection: Connection, file: SharedFile
 
 
 def _answer(job: Job, index: int, data: bytes, arena: Arena, failure: Failure | None) -> bytes:
-    start, writer = time.perf_counter(), Writer(arena)
+    start, cpu, writer = time.perf_counter(), time.process_time(), Writer(arena)
     if failure is None:
         try:
-            task, destination = parcel.loads(data, job.known)
-            note, result = job.run(task, writer)
-            message = parcel.pack(result, writer, Destination._make(destination))
-            return pickle.dumps((note, time.perf_counter() - start, tuple(message)))
+            task, destination, meter = parcel.loads(data, job.known)
+            with meter(job) if meter else nullcontext() as readings:
+                note, result = job.run(task, writer)
+                message = parcel.pack(result, writer, Destination._make(destination))
+            spent = time.perf_counter() - start, time.process_time() - cpu
+            return pickle.dumps((note, *spent, readings, tuple(message)))
         except Exception as error:
             writer.abandon()
             failure = Failure.of(error, f"in worker {index}, or while sending its result")
-    return pickle.dumps((FAILED, 0.0, tuple(parcel.pack(failure, Writer(arena), Destination()))))
+    return pickle.dumps((FAILED, 0.0, 0.0, None, tuple(parcel.pack(failure, Writer(arena), Destination()))))
 
 
 def _listen(connection: Connection, tasks: "queue.SimpleQueue[bytes | None]") -> None:
