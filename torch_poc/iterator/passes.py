@@ -18,11 +18,12 @@ NOTHING: Iterator[Any] = iter(())
 
 
 class Pass:
-    def __init__(self, plan: Plan, pools: dict[Node, ProcessPool], start: Position) -> None:
+    def __init__(self, plan: Plan, pools: dict[Node, ProcessPool], start: Position, *, wrap: Any = None) -> None:
         self.start = start
         worker, workers = start.share
         witnesses = {place: (seen, checksum) for place, (seen, checksum) in start.witnesses.items()}
         self.run = Run(start.seed, start.epoch, plan.owner, workers > 1, witnesses, pools, ignored=start.ignored)
+        self.run.wrap = wrap
         try:
             share = Selection(worker, workers) if workers > 1 else ALL
             self._buffer = Buffer(Context(self.run).open(plan.node, start.state, share))

@@ -93,7 +93,7 @@ class Plan:
         if self._lent and (workers := self.workers):
             pool = self._kept
             if pool is None or not pool.alive:
-                pool = ProcessPool(LoadBlocks(nodes, workers.setup), workers.count, shelf, workers.context)
+                pool = ProcessPool(LoadBlocks(nodes, workers.setup), self._lent[0].size, shelf, workers.context)
                 self._kept = pool if workers.persistent else None
             pools = dict.fromkeys(self._lent, pool)
         for step in steps:
