@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from torch_poc.dataset.folders import image_folder
+
+__all__ = ["image_folder"]

@@ -1,7 +1,141 @@
 """Dataset's methods that decode images."""
 
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+
+from torch_poc.core.errors import function, integer
+from torch_poc.core.node import AUTOTUNE
 from torch_poc.dataset.base import Base
+from torch_poc.images.folder import ImageFolder
+from torch_poc.images.recipe import MAX_PIXELS, Recipe
+from torch_poc.images.step import DecodeImage
+from torch_poc.runtime import devices
+from torch_poc.runtime.devices import DeviceLike
+
+if TYPE_CHECKING:
+    from torch_poc.dataset import Dataset
+
+_STEP = "decode_image"
+_DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32)
+_MOST_PIXELS = 700_000_000  # Their RGB values can be counted in 31 bits.
 
 
 class Imaging(Base):
-    pass
+    @property
+    def classes(self) -> list[str]:
+        """The names of the classes of the `image_folder` that this dataset reads, by label."""
+        found = {tuple(step.classes) for step in self.node.walk() if isinstance(step, ImageFolder)}
+        if len(found) != 1:
+            raise AttributeError("classes: this dataset reads no image_folder, or several with different classes.")
+        return list(found.pop())
+
+    def decode_image(
+        self,
+        field: str | int = "image",
+        size: int | tuple[int, int] | None = None,
+        recipe: Literal["train", "eval"] = "eval",
+        *,
+        device: DeviceLike = "cpu",
+        dtype: torch.dtype = torch.float32,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        channels_last: bool = False,
+        interpolation: Literal["bilinear", "bicubic"] = "bilinear",
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        flip: float = 0.5,
+        resize: int | None = None,
+        augment: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        seed: int | None = None,
+        max_pixels: int = MAX_PIXELS,
+        num_parallel_calls: int = AUTOTUNE,
+    ) -> "Dataset[Any]":
+        """Replace a batch's encoded images by one (N, 3, height, width) tensor of upright RGB crops.
+
+        Call it after `batch`; it works ahead on its own. Crops and flips are keyed by seed, epoch and position, and
+        are the same on every device. A damaged image fails its batch, and `ignore_errors` drops that image alone.
+
+        Args:
+            field: The key or index of the images. An element that is not a tree is the images.
+            size: The output's side, or height and width. Without it, each image comes whole, in a list.
+            recipe: "train" is a random resized crop and a flip; "eval" is a resize and a centre crop.
+            device: Where to decode, and to put the whole element. A GPU decodes with nvJPEG.
+            dtype: uint8, or a float type, whose values run from 0 to 1 before `mean` and `std` are applied.
+            channels_last: Whether the memory format is `torch.channels_last`. The shape stays.
+            scale: In training, the least and most of the image's area that a crop covers.
+            ratio: In training, the least and most of a crop's width over its height.
+            flip: In training, the chance of a left-right flip.
+            resize: In evaluation, the shorter side before the crop; by default 256 for 224, and so in proportion.
+            augment: Turns each uint8 (3, height, width) crop into another, with the global generators seeded by
+                position. It runs in worker processes, which then also do the decoding.
+            max_pixels: A larger image is refused before it is decoded.
+            num_parallel_calls: How many threads decode on the CPU, or how many processes run `augment`.
+        """
+        training = _one_of("recipe", recipe, ("train", "eval")) == "train"
+        shape = None if size is None else _size(size)
+        if shape is None and (training or resize is not None):
+            raise ValueError('decode_image: recipe="train" and resize need a size.')
+        if dtype is torch.uint8 and not (mean is None and std is None):
+            raise ValueError("decode_image: mean and std need a float dtype, not torch.uint8.")
+        least = min(shape or [0])
+        settings = Recipe(
+            shape,
+            training,
+            _interval("scale", scale),
+            _interval("ratio", ratio),
+            _numbers("flip", flip, 1, "a chance from 0 to 1", lambda x: 0 <= x <= 1)[0],
+            round(least * 256 / 224) if resize is None else integer(_STEP, "resize", resize, least),
+            _one_of("interpolation", interpolation, ("bilinear", "bicubic")) == "bicubic",
+            _numbers("mean", 0 if mean is None else mean, 3, "one or three numbers from 0 to 1", lambda x: abs(x) <= 1),
+            _numbers("std", 1 if std is None else std, 3, "one or three positive numbers", lambda x: x > 0),
+            _one_of("dtype", dtype, _DTYPES),
+            bool(channels_last),
+            min(integer(_STEP, "max_pixels", max_pixels, 1), _MOST_PIXELS),
+        )
+        calls, target = num_parallel_calls, devices.parse(_STEP, device)
+        step = DecodeImage(
+            self.node,
+            augment if augment is None else function(_STEP, "augment", augment),  # type: ignore[arg-type]
+            None if seed is None else integer(_STEP, "seed", seed),
+            augment is not None,
+            field,
+            settings,
+            target,
+            calls if calls == AUTOTUNE else integer(_STEP, "num_parallel_calls", calls, 1),
+        )
+        decoded = self._then(step)._then(step.pooled())
+        return decoded if target.type == "cpu" else decoded.to(target)
+
+
+def _one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
+        raise ValueError(f"decode_image: {name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def _size(size: Any) -> tuple[int, int]:
+    sides = [integer(_STEP, "size", side, 1) for side in (size if isinstance(size, tuple | list) else (size, size))]
+    if len(sides) != 2 or math.prod(sides) > _MOST_PIXELS:
+        raise ValueError(f"decode_image: size must be a side, or a height and a width of an image, not {size!r}.")
+    return sides[0], sides[1]
+
+
+def _numbers(name: str, value: Any, count: int, wanted: str, valid: Callable[[float], bool]) -> tuple[float, ...]:
+    try:
+        numbers = tuple(np.broadcast_to(np.asarray(value, float).ravel(), count).tolist())
+    except (TypeError, ValueError):
+        numbers = (math.nan,)
+    if not all(math.isfinite(number) and valid(number) for number in numbers):
+        raise ValueError(f"decode_image: {name} must be {wanted}, not {value!r}.")
+    return numbers
+
+
+def _interval(name: str, value: Any) -> tuple[float, ...]:
+    ends = _numbers(name, value, 2, "two positive numbers", lambda x: x > 0)
+    if ends[0] > ends[1]:
+        raise ValueError(f"decode_image: {name} must have its least value first, not {value!r}.")
+    return ends

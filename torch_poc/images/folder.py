@@ -1,0 +1,151 @@
+"""image_folder: a folder of images for each class, as in torchvision."""
+
+import hashlib
+import os
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import Any, NoReturn
+
+import numpy as np
+
+from torch_poc.core.block import Block, Index, Indices, Objects
+from torch_poc.core.collate import Allocator, heap
+from torch_poc.core.errors import Failure
+from torch_poc.core.node import NEUTRAL
+from torch_poc.core.spec import Spec
+from torch_poc.images.system import spread
+from torch_poc.native.images import read_files
+from torch_poc.ops.indexed import Indexed
+
+EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+# Many more threads than warm files need: a cold disk or a network file system answers each one slowly.
+_READERS, _FILES_A_TASK = 32, 32
+_SAMPLES = 16
+
+
+def _raise(error: OSError) -> NoReturn:
+    raise error
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageFolder(Indexed):
+    name = "image_folder"
+    root: str = field(metadata=NEUTRAL)
+    classes: list[str]
+    counts: list[int]
+    """How many images each class has."""
+    names: bytes
+    """Their paths below the root, each followed by a zero byte: one object, which forked workers do not copy."""
+
+    @classmethod
+    def scan(cls, root: str, extensions: tuple[str, ...], allow_empty: bool) -> "ImageFolder":
+        with os.scandir(root) as entries:
+            classes = sorted(entry.name for entry in entries if entry.is_dir())
+        found = spread(lambda name: _images(root, name, extensions), classes, "read", _READERS)
+        if not any(found):
+            raise FileNotFoundError(
+                f"image_folder: {root!r} has no folder with images ({', '.join(extensions)}). Expected one folder for "
+                "each class, as in root/cat/1.jpg; for images without classes, use tp.list_files."
+            )
+        if not allow_empty and (empty := [name for name, names in zip(classes, found, strict=True) if not names]):
+            raise FileNotFoundError(
+                f"image_folder: these folders of {root!r} hold no image, but would each take a class number: "
+                f"{', '.join(empty[:10])}. Remove them, or pass allow_empty=True."
+            )
+        return cls(root, classes, [len(names) for names in found], os.fsencode("\0".join([*chain(*found), ""])))
+
+    @cached_property
+    def _starts(self) -> Indices:
+        return np.concatenate([[0], np.flatnonzero(np.frombuffer(self.names, np.uint8) == 0) + 1])
+
+    def paths(self, positions: Indices) -> list[bytes]:
+        root, starts = os.fsencode(os.path.join(self.root, "")), self._starts
+        spans = zip(starts[positions].tolist(), starts[positions + 1].tolist(), strict=True)
+        return [root + self.names[start : stop - 1] for start, stop in spans]
+
+    @cached_property
+    def class_ends(self) -> Indices:
+        return np.cumsum(self.counts)
+
+    @cached_property
+    def mean_nbytes(self) -> int:
+        paths = self.paths(np.arange(_SAMPLES) * self.cardinality() // _SAMPLES)
+        return sum(os.path.getsize(path) for path in paths if os.path.exists(path)) // _SAMPLES
+
+    def cardinality(self) -> int:
+        return int(self.class_ends[-1])
+
+    def spec(self) -> Any:
+        return {"image": Spec((), bytes), "label": Spec((), int), "path": Spec((), str)}
+
+    def gather(self, positions: Indices) -> Block:
+        return _Files(self, positions)
+
+    def identity(self) -> dict[str, str]:
+        """Names alone: to ask for a million sizes would take many times longer than to list them."""
+        return {"files": f"{self.cardinality()} images in {len(self.classes)} classes ({self._digest})"}
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.blake2b(repr(self.classes).encode() + self.names, digest_size=8).hexdigest()
+
+    def label(self) -> str:
+        return f"image_folder({self.root!r})"
+
+
+def _images(root: str, name: str, extensions: tuple[str, ...]) -> list[str]:
+    """In torchvision's order. "._" files are what macOS leaves beside each file that it copies."""
+    cut = len(os.path.join(root, ""))
+    return [
+        f"{folder[cut:]}/{file}"
+        for folder, _, files in sorted(os.walk(os.path.join(root, name), onerror=_raise, followlinks=True))
+        for file in sorted(files)
+        if file.lower().endswith(extensions) and not file.startswith("._")
+    ]
+
+
+class _Files(Block):
+    """References to files, so that shuffling, skipping and sharding read nothing."""
+
+    def __init__(self, folder: ImageFolder, positions: Indices) -> None:
+        self.folder, self.positions = folder, positions
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: Index) -> "_Files":
+        return _Files(self.folder, self.positions[index])
+
+    def load(self, allocate: Allocator = heap) -> Objects:
+        paths = self.folder.paths(self.positions)
+        tasks = [paths[i : i + _FILES_A_TASK] for i in range(0, len(paths), _FILES_A_TASK)]
+        files = chain.from_iterable(spread(read_files, tasks, "read", _READERS))
+        labels = np.searchsorted(self.folder.class_ends, self.positions, "right").tolist()
+        return Objects.of(
+            [
+                Failure.of(OSError(file, os.strerror(file), path), f"in {self.folder.label()}")
+                if isinstance(file, int)
+                else {"image": file, "label": label, "path": path}
+                for file, label, path in zip(files, labels, map(os.fsdecode, paths), strict=True)
+            ]
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.positions.nbytes
+
+    @property
+    def loaded_nbytes(self) -> int:
+        return len(self) * self.folder.mean_nbytes
+
+    @property
+    def kind(self) -> Hashable:
+        return self.folder
+
+    def joined(self, blocks: Sequence["_Files"]) -> "_Files":
+        return _Files(self.folder, np.concatenate([block.positions for block in blocks]))
+
+    def origin(self, position: int) -> str:
+        return os.fsdecode(self.folder.paths(self.positions[position : position + 1])[0])

@@ -1,0 +1,94 @@
+"""What is cut from each image, and what values its pixels become."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torch_poc.core import seeds
+
+_ATTEMPTS = 10
+MAX_PIXELS = 89_000_000
+
+
+class Views(NamedTuple):
+    """Where each output lies in its upright image. Each array has a row an image, and a column for y and for x."""
+
+    origin: NDArray[Any]
+    """The outer edge of the first output pixel."""
+    step: NDArray[Any]
+    """Image pixels for each output pixel; negative for a mirror image."""
+    low: NDArray[Any]
+    high: NDArray[Any]
+    """The pixels that the filter may read are those from `low` up to `high`."""
+    shape: NDArray[Any]
+    """The output's size."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`decode_image`'s arguments, once checked. By default it gives whole images as uint8."""
+
+    size: tuple[int, int] | None = None
+    train: bool = False
+    scale: tuple[float, ...] = (0.08, 1.0)
+    ratio: tuple[float, ...] = (3 / 4, 4 / 3)
+    flip: float = 0.5
+    resize: int = 0
+    cubic: bool = False
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+    dtype: torch.dtype = torch.uint8
+    channels_last: bool = False
+    max_pixels: int = MAX_PIXELS
+
+    def views(self, sizes: NDArray[np.int64], keys: NDArray[np.uint64]) -> Views:
+        """For upright images of these heights and widths. Each image's draws depend on its key alone."""
+        zeros = np.zeros_like(sizes)
+        if self.size is None:
+            return Views(zeros, zeros + 1, zeros, sizes, sizes)
+        shape = zeros + self.size
+        if not self.train:
+            resized = self._resized(sizes)
+            step = sizes / resized
+            return Views(np.rint((resized - shape) / 2) * step, step, zeros, sizes, shape)
+        draws = seeds.keys(0, keys[:, None] + np.arange(2 * _ATTEMPTS + 3, dtype=np.uint64)) >> np.uint64(11)
+        uniform = draws / 2.0**53
+        crop, corner = self._crops(sizes, uniform[:, 1:])
+        flipped = (uniform[:, :1] < self.flip) & [False, True]
+        return Views(corner + crop * flipped, np.where(flipped, -crop, crop) / shape, corner, corner + crop, shape)
+
+    def _resized(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
+        """The least sizes that keep the proportions, and cover the output enlarged by `resize`."""
+        assert self.size is not None
+        cover = np.array(self.size) * self.resize // min(self.size)
+        return np.maximum(cover, sizes * cover[::-1] // sizes[:, ::-1])
+
+    def _crops(self, sizes: NDArray[np.int64], uniform: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Sizes and corners with the distribution of torchvision's RandomResizedCrop."""
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        area = sizes.prod(1, keepdims=True) * (least + (most - least) * uniform[:, 2::2])
+        ratio = narrowest * np.exp(math.log(widest / narrowest) * uniform[:, 3::2])
+        height, width = np.rint(np.sqrt(area / ratio)), np.rint(np.sqrt(area * ratio))
+        fits = (height > 0) & (height <= sizes[:, :1]) & (width > 0) & (width <= sizes[:, 1:])
+        first = np.arange(len(sizes)), fits.argmax(1)
+        found = fits[first][:, None]
+        central = np.clip(np.rint(sizes[:, ::-1] * [1 / narrowest, widest]), 1, sizes)
+        crop = np.where(found, np.stack([height[first], width[first]], 1), central)
+        return crop, np.floor(np.where(found, (sizes - crop + 1) * uniform[:, :2], (sizes - crop) / 2))
+
+    def table(self) -> torch.Tensor:
+        """Each channel's output value for each level from 0 to 255."""
+        return _table(self.mean, self.std, self.dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def _table(mean: tuple[float, ...], std: tuple[float, ...], dtype: torch.dtype) -> torch.Tensor:
+    levels = np.tile(np.arange(256, dtype=np.float32), (3, 1))
+    if dtype is not torch.uint8:
+        levels = (levels / 255 - np.array(mean, np.float32)[:, None]) / np.array(std, np.float32)[:, None]
+    return torch.from_numpy(levels).to(dtype)
