@@ -77,7 +77,10 @@ class DecodeImage(RandomMap):
     def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
         if self.target.type == "cuda":
             devices.usable(self.label(), self.target)
-        return super().select(ctx, state, selection)
+        cursor = super().select(ctx, state, selection)
+        read = cursor.read  # SHIM
+        cursor.read = lambda n: (b := read(n)) and self.pending(b.seed, b.input, b.positions)  # SHIM
+        return cursor
 
     def pending(self, seed: int, input: Block, positions: Indices) -> Pending:
         return _Decoding(self, seed, input, positions)

@@ -1,0 +1,209 @@
+"""decode_image's pixels, beside Pillow's and torchvision's. The distances are those that docs/images.md states."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from photos import FILTERS, NAMES, assert_near, centre_crop, decode, encode, on_each_device, opened, photo, pixels
+from PIL import Image, ImageOps
+
+import torch_poc as tp
+from torch_poc.images.decode import decode_whole, on_cpu
+from torch_poc.images.recipe import Recipe
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# The mean distance in levels of 255. nvJPEG's inverse transform and colour interpolation are not libjpeg's.
+NEAR = {"cpu": 0.3, "cuda": 1.0}
+KEYS = np.arange(1, 41, dtype=np.uint64) << np.uint64(32)
+
+
+def crop_by_pillow(image, views, i, interpolation="bilinear"):
+    (top, left), (bottom, right) = views.low[i], views.high[i]
+    crop = image.crop((left, top, right, bottom)).resize(tuple(views.shape[i][::-1]), FILTERS[interpolation])
+    return pixels(ImageOps.mirror(crop) if views.step[i, 1] < 0 else crop)
+
+
+@on_each_device
+@pytest.mark.parametrize("interpolation", FILTERS)
+@pytest.mark.parametrize("resize", [None, 224, 232, 700])
+def test_eval_is_resize_and_centre_crop(device, interpolation, resize):
+    files = [encode(image) for name in NAMES for image in (photo(name), photo(name).rotate(90, expand=True))]
+    images = decode(files, 224, device=device, interpolation=interpolation, resize=resize)
+    assert images.device.type == device
+    for file, image in zip(files, images, strict=True):
+        wanted = pixels(centre_crop(opened(file), 224, resize or 256, interpolation))
+        assert_near(image, wanted, NEAR[device], 1 if (device, interpolation) == ("cpu", "bilinear") else 32)
+
+
+@pytest.mark.parametrize("interpolation", FILTERS)
+@pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_train_is_crop_resize_and_flip(interpolation, options):
+    files = [encode(photo(name), **options) for name in NAMES] * 4
+    recipe, keys = Recipe((160, 224), train=True, cubic=interpolation == "bicubic"), KEYS[: len(files)]
+    views = recipe.views(np.array([opened(file).size[::-1] for file in files]), keys)
+    images, errors = on_cpu(files, keys, recipe, 2)
+    assert not errors and 0 < (views.step[:, 1] < 0).sum() < len(files)
+    for i, file in enumerate(files):
+        wanted = crop_by_pillow(opened(file), views, i, interpolation)
+        assert_near(images[i], wanted, NEAR["cpu"], 1 if interpolation == "bilinear" else 32)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}])
+def test_large_images_are_reduced_while_decoded_and_stay_near(options):
+    file = encode(photo("astronaut", (1531, 1203)), **options)
+    image = opened(file)
+    for side in (48, 100, 224):  # By 8, 4 and 2.
+        assert_near(decode([file], side, resize=side)[0], pixels(centre_crop(image, side, side)), 1.0)
+        recipe = Recipe((side, side), train=True)
+        views, (images, _) = recipe.views(np.array([(1203, 1531)] * 6), KEYS[:6]), on_cpu([file] * 6, KEYS[:6], recipe, 1)
+        for i in range(6):
+            assert_near(images[i], crop_by_pillow(image, views, i), 1.0)
+
+
+def test_crops_have_the_distribution_of_random_resized_crop():
+    rng, count, (height, width) = np.random.default_rng(0), 20_000, (375, 500)
+    area, ratio = height * width * rng.uniform(0.08, 1, 5 * count), np.exp(rng.uniform(-1, 1, 5 * count) * np.log(4 / 3))
+    wanted = np.rint(np.sqrt([area / ratio, area * ratio])).T
+    wanted = wanted[(wanted <= (height, width)).all(1)]
+    views = Recipe((8, 8), train=True).views(np.tile((height, width), (count, 1)), rng.integers(0, 2**63, count, "u8"))
+    crops, quantiles = views.high - views.low, np.linspace(0.05, 0.95, 10)
+    assert np.allclose(np.quantile(crops, quantiles, 0), np.quantile(wanted, quantiles, 0), atol=4)
+    assert views.low.min() == 0 and tuple(views.high.max(0)) == (height, width)
+    assert np.allclose((views.low + views.high).mean(0), (height, width), atol=3)
+    assert abs((views.step[:, 1] < 0).mean() - 0.5) < 0.02 and (views.step[:, 0] > 0).all()
+
+
+def test_where_no_crop_fits_the_centre_is_taken():
+    views = Recipe((8, 8), train=True, scale=(0.9, 1)).views(np.array([(30, 900), (900, 30)]), KEYS[:2])
+    assert (views.low.tolist(), views.high.tolist()) == ([[0, 430], [430, 0]], [[30, 470], [470, 30]])
+
+
+@on_each_device
+def test_any_sizes(device):
+    rng = np.random.default_rng(0)
+    sizes = [(1, 1), (1, 300), (300, 1), (2, 3), (7, 9), (17, 15), (33, 65), *rng.integers(1, 90, (20, 2)).tolist()]
+    files = [encode(photo("coffee", tuple(size)), format) for size in sizes for format in ("JPEG", "PNG")]
+    for side, interpolation in ((1, "bilinear"), (5, "bicubic"), (40, "bilinear")):
+        images = decode(files, side, resize=side, device=device, interpolation=interpolation)
+        for file, image in zip(files, images, strict=True):
+            assert_near(image, pixels(centre_crop(opened(file), side, side, interpolation)), 3)
+        assert decode(files, (side, 3), "train", device=device).shape == (len(files), 3, side, 3)
+
+
+@on_each_device
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_normalisation_is_exact(device, dtype, channels_last):
+    files, options = [encode(photo()), encode(photo(), "BMP")], {"device": device, "seed": 0}
+    levels = decode(files, (30, 40), "train", **options).cpu()
+    found = decode(files, (30, 40), "train", dtype, mean=MEAN, std=STD, channels_last=channels_last, **options)
+    mean, std = (torch.tensor(values)[:, None, None] for values in (MEAN, STD))
+    assert found.dtype == dtype and torch.equal(found.cpu(), ((levels / 255 - mean) / std).to(dtype))
+    assert found.is_contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def deep_png(levels):
+    """RGB of 16 bits, which Pillow cannot write."""
+    height, width, _ = levels.shape
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
+    chunks = (b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND")
+    return b"\x89PNG\r\n\x1a\n" + b"".join((len(c) - 4).to_bytes(4, "big") + c + zlib.crc32(c).to_bytes(4, "big") for c in chunks)
+
+
+def kinds():
+    """Each kind of file, and the picture that it shows."""
+    rgb = photo("coffee", (203, 151))
+    grey, palette, plain = rgb.convert("L"), rgb.quantize(), encode(rgb)
+    alpha = Image.merge("RGBA", (*rgb.split(), grey))
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    lossy = {
+        "baseline": plain,
+        "4:4:4": encode(rgb, subsampling=0),
+        "4:2:2": encode(rgb, subsampling=1),
+        "grey": encode(grey),
+        "grey, sampled 2 x 2": encode(grey, subsampling=2),
+        "progressive": encode(rgb, progressive=True),
+        "restarts": encode(rgb, restart_marker_blocks=3),
+        "coded as RGB": encode(rgb, keep_rgb=True),
+        "CMYK": encode(rgb.convert("CMYK")),
+        "data after the end": plain + b"\xff\xd8 a phone's video",
+        "junk before the end": plain[:-2] + bytes(50) + plain[-2:],
+        "junk in the header": plain[:20] + b"junk" + plain[20:],
+        "two frames": encode(rgb, "MPO", save_all=True, append_images=[grey]),
+        "WebP": encode(rgb, "WEBP"),
+    }
+    return {
+        **{name: (file, opened(file)) for name, file in lossy.items()},
+        **{format: (encode(rgb, format, quality=-1), rgb) for format in ("PNG", "BMP", "PPM")},
+        "palette": (encode(palette, "PNG"), palette),
+        "transparent palette": (encode(palette, "PNG", transparency=bytes(range(256))), palette),
+        "GIF": (encode(palette, "GIF"), palette),
+        "alpha": (encode(alpha, "PNG"), rgb),
+        "one bit": (encode(grey.convert("1"), "PNG"), grey.convert("1")),
+        "16-bit grey": (encode(deep, "PNG"), grey),
+        "16-bit PGM": (encode(deep, "PPM"), grey),
+        "16-bit RGB": (deep_png(np.asarray(rgb).astype(np.uint16) * 257), rgb),
+    }
+
+
+@on_each_device
+@pytest.mark.filterwarnings("error")
+def test_files_are_judged_by_content(device):
+    cases = kinds()
+    files = [file for file, _ in cases.values()]
+    wholes, crops = decode(files, device=device), decode(files, 64, resize=100, device=device)
+    for (name, (_, shown)), whole, crop in zip(cases.items(), wholes, crops, strict=True):
+        print(name)
+        assert_near(whole, pixels(shown.convert("RGB")), 0 if device == "cpu" else NEAR[device])
+        assert_near(crop, pixels(centre_crop(shown.convert("RGB"), 64, 100)), NEAR[device])
+    cmyk = list(cases).index("CMYK")
+    assert_near(wholes[cmyk], pixels(photo("coffee", (203, 151))), 4)  # Not inverted.
+
+
+@on_each_device
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_exif_orientation_is_applied(device, format):
+    files = []
+    for orientation in range(10):
+        (exif := Image.Exif())[0x112] = orientation
+        exif.endian = "<>"[orientation % 2]
+        photo("coffee", (120, 81)).save(file := io.BytesIO(), format, exif=exif)
+        files.append(file.getvalue())
+    upright = [encode(ImageOps.exif_transpose(Image.open(io.BytesIO(file))), "PNG") for file in files]
+    assert opened(upright[6]).size == (81, 120)
+    for size, recipe in ((None, "eval"), ((40, 56), "eval"), ((40, 56), "train")):
+        pairs = zip(decode(files, size, recipe, seed=1, device=device), decode(upright, size, recipe, seed=1), strict=True)
+        for found, wanted in pairs:
+            assert_near(found, wanted, 0.01 if device == "cpu" else NEAR[device])
+
+
+def test_decode_whole():
+    file = encode(photo())
+    assert torch.equal(decode_whole(file), pixels(opened(file)))
+    with pytest.raises(tp.DataError, match="cut short"):
+        decode_whole(file[:-100])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("interpolation", FILTERS)
+def test_the_gpu_cuts_the_same_crops(interpolation):
+    files = [encode(photo(name), subsampling=i) for name in NAMES for i in range(3)] * 10
+    files.append(encode(photo("astronaut", (4000, 3000))))
+    cpu, gpu = (decode(files, 224, "train", seed=3, interpolation=interpolation, device=d) for d in ("cpu", "cuda"))
+    for a, b in zip(cpu, gpu, strict=True):
+        assert_near(a, b, NEAR["cuda"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_beside_torchvision(device):
+    from torchvision.io import decode_jpeg
+    from torchvision.transforms import v2
+
+    files, transform = [encode(photo(name)) for name in NAMES], v2.Compose([v2.Resize(256), v2.CenterCrop(224)])
+    for file, image in zip(files, decode(files, 224, device=device), strict=True):
+        assert_near(image, pixels(transform(opened(file))), NEAR[device])
+        assert_near(image, transform(decode_jpeg(torch.frombuffer(bytearray(file), dtype=torch.uint8))), NEAR[device])
