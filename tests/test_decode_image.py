@@ -58,9 +58,9 @@ def test_threads_and_workers_change_nothing(tmp_path):
 @on_each_device
 def test_augment_is_keyed_by_position(tmp_path, device):
     write_folder(tmp_path, 7)
-    before, options = torch.get_rng_state(), {"dtype": torch.uint8, "device": device}
+    before, options = random.getstate(), {"dtype": torch.uint8, "device": device}
     stream = list(training(tmp_path, augment=noise, num_parallel_calls=2, **options))
-    assert torch.equal(before, torch.get_rng_state()) and stream[0]["image"].device.type == device
+    assert before == random.getstate() and stream[0]["image"].device.type == device
     assert same(check_resume(lambda: training(tmp_path, augment=noise, num_parallel_calls=1, **options)), stream)
     plain = torch.cat([batch["image"] for batch in training(tmp_path, dtype=torch.uint8)])
     masks = (torch.cat([batch["image"].cpu() for batch in stream]) ^ plain).flatten(1)
@@ -69,7 +69,10 @@ def test_augment_is_keyed_by_position(tmp_path, device):
 
 def test_augment_in_torchs_workers(tmp_path):
     write_folder(tmp_path, 12)
-    assert same(list(DataLoader(training(tmp_path, augment=noise), None, num_workers=2)), list(training(tmp_path, augment=noise)))
+    assert same(
+        list(DataLoader(training(tmp_path, augment=noise), None, num_workers=2)),
+        list(training(tmp_path, augment=noise)),
+    )
 
 
 def test_augment_comes_before_normalisation():
@@ -95,7 +98,9 @@ def test_a_cut_file_is_named_and_dropped_alone(tmp_path, device):
     with iter(build().ignore_errors()) as iterator:
         (batch,), keep = iterator, [0, 1, 3, 4]
         assert iterator.ignored == 1
-    assert same(batch, {"image": whole["image"][keep], "label": whole["label"][keep], "path": [str(paths[i]) for i in keep]})
+    assert same(
+        batch, {"image": whole["image"][keep], "label": whole["label"][keep], "path": [str(paths[i]) for i in keep]}
+    )
     assert batch["image"].is_contiguous(memory_format=torch.channels_last)
 
 
@@ -141,7 +146,10 @@ def test_random_damage_gives_an_image_or_a_data_error(device):
                 changed[rng.randrange(rng.choice([250, len(file)]))] = rng.choice([0, 255, rng.randrange(256)])
             files.append(bytes(changed))
     ds = batched(files, 1).decode_image("image", 8, "train", seed=0, device=device, max_pixels=10**6)
-    assert {x if isinstance(x, Raised) else x["image"].shape for x in outcomes(iter(ds))} == {Raised(tp.DataError), (1, 3, 8, 8)}
+    assert {x if isinstance(x, Raised) else x["image"].shape for x in outcomes(iter(ds))} == {
+        Raised(tp.DataError),
+        (1, 3, 8, 8),
+    }
 
 
 @on_each_device
@@ -234,7 +242,9 @@ def test_a_checkpoint_fits_any_thread_count_but_no_other_recipe(tmp_path):
         iter(training(tmp_path, flip=0)).load_state_dict(state)
 
 
-@pytest.mark.parametrize(("field", "message"), [("jpg", "no field 'jpg', only 'image', 'id'"), ("id", "must hold the bytes")])
+@pytest.mark.parametrize(
+    ("field", "message"), [("jpg", "no field 'jpg', only 'image', 'id'"), ("id", "must hold the bytes")]
+)
 def test_a_wrong_field_is_never_ignored(field, message):
     with pytest.raises((KeyError, TypeError)) as caught:
         list(batched([SMALL]).decode_image(field, 8).ignore_errors())

@@ -58,14 +58,20 @@ def test_large_images_are_reduced_while_decoded_and_stay_near(options):
     for side in (48, 100, 224):  # By 8, 4 and 2.
         assert_near(decode([file], side, resize=side)[0], pixels(centre_crop(image, side, side)), 1.0)
         recipe = Recipe((side, side), train=True)
-        views, (images, _) = recipe.views(np.array([(1203, 1531)] * 6), KEYS[:6]), on_cpu([file] * 6, KEYS[:6], recipe, 1)
+        views, (images, _) = (
+            recipe.views(np.array([(1203, 1531)] * 6), KEYS[:6]),
+            on_cpu([file] * 6, KEYS[:6], recipe, 1),
+        )
         for i in range(6):
             assert_near(images[i], crop_by_pillow(image, views, i), 1.0)
 
 
 def test_crops_have_the_distribution_of_random_resized_crop():
     rng, count, (height, width) = np.random.default_rng(0), 20_000, (375, 500)
-    area, ratio = height * width * rng.uniform(0.08, 1, 5 * count), np.exp(rng.uniform(-1, 1, 5 * count) * np.log(4 / 3))
+    area, ratio = (
+        height * width * rng.uniform(0.08, 1, 5 * count),
+        np.exp(rng.uniform(-1, 1, 5 * count) * np.log(4 / 3)),
+    )
     wanted = np.rint(np.sqrt([area / ratio, area * ratio])).T
     wanted = wanted[(wanted <= (height, width)).all(1)]
     views = Recipe((8, 8), train=True).views(np.tile((height, width), (count, 1)), rng.integers(0, 2**63, count, "u8"))
@@ -110,7 +116,9 @@ def deep_png(levels):
     height, width, _ = levels.shape
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
     chunks = (b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND")
-    return b"\x89PNG\r\n\x1a\n" + b"".join((len(c) - 4).to_bytes(4, "big") + c + zlib.crc32(c).to_bytes(4, "big") for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        (len(c) - 4).to_bytes(4, "big") + c + zlib.crc32(c).to_bytes(4, "big") for c in chunks
+    )
 
 
 def kinds():
@@ -175,7 +183,9 @@ def test_exif_orientation_is_applied(device, format):
     upright = [encode(ImageOps.exif_transpose(Image.open(io.BytesIO(file))), "PNG") for file in files]
     assert opened(upright[6]).size == (81, 120)
     for size, recipe in ((None, "eval"), ((40, 56), "eval"), ((40, 56), "train")):
-        pairs = zip(decode(files, size, recipe, seed=1, device=device), decode(upright, size, recipe, seed=1), strict=True)
+        pairs = zip(
+            decode(files, size, recipe, seed=1, device=device), decode(upright, size, recipe, seed=1), strict=True
+        )
         for found, wanted in pairs:
             assert_near(found, wanted, 0.01 if device == "cpu" else NEAR[device])
 
