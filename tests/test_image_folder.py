@@ -1,7 +1,9 @@
 import os
+import re
 import shutil
 
 import pytest
+from helpers import ROOT, run_python
 from photos import encode, photo, write_folder
 
 import torch_poc as tp
@@ -75,3 +77,9 @@ def test_what_is_refused(root):
         tp.image_folder(root)
     assert next(iter(tp.image_folder(root, allow_empty=True)))["label"] == 1
     assert not hasattr(tp.range(1), "classes")
+
+
+def test_the_example_learns_with_both_loaders():
+    output = run_python(ROOT / "examples/train_images.py", "--steps", 12, "--size", 32, "--batch-size", 16)
+    losses = re.findall(r"waited for data [\d.]+% of the time; loss (\S+) -> (\S+)", output)
+    assert len(losses) == 2 and all(float(last) < float(first) for first, last in losses)
