@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, RandomSampler
 import torch_poc as tp
 from torch_poc.images import gpu
 from torch_poc.native import nvjpeg
+from torch_poc.native.images import spans
 
 CORES = len(os.sched_getaffinity(0))
 SIDE, MEAN, STD = 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -147,13 +148,13 @@ def bare_nvjpeg(paths: list[Path], batch: int, count: int) -> float:
     files = [path.read_bytes() for path in paths[:batch]]
     sizes = np.array([Image.open(io.BytesIO(file)).size[::-1] for file in files])
     pitches = -(-3 * sizes[:, 1] // 16) * 16
-    nbytes = sizes[:, 0] * pitches
+    nbytes, places = sizes[:, 0] * pitches, spans(files)
 
     def run(_: int) -> None:
         with gpu.lane(torch.device("cuda", torch.cuda.current_device())) as lane:
             memory = torch.empty(int(nbytes.sum()), dtype=torch.uint8, device="cuda")
             outs = np.stack([memory.data_ptr() + np.cumsum(nbytes) - nbytes, pitches], 1)
-            assert lane.decoder.decode(files, np.hstack([0 * sizes, sizes]), outs, lane.stream.cuda_stream)
+            assert lane.decoder.decode(places, outs)
 
     with ThreadPoolExecutor(gpu.LANES) as pool:
         return rate(count, lambda: drain(pool.map(run, range(count // batch))))
@@ -163,7 +164,7 @@ def speed(root: Path, name: str, devices: list[str]) -> None:
     paths, (_, _, batch, rounds) = write(root, name), SETS[name]
     count, kilobytes = batch * rounds * CORES, sum(path.stat().st_size for path in paths) // len(paths) // 1000
     jobs = {"cpu": [torch.uint8, torch.float32], "cuda": [torch.float16]}
-    for device, dtype in [(device, dtype) for device in devices for dtype in jobs[device]]:
+    for device, dtype in [(where, kind) for where in devices for kind in jobs[where]]:
         own = (2 * batch, 4 * count) if device == "cuda" else (batch, count)
         found = ours(root / name, *own, device, dtype)
         job = f"{name} JPEGs of {kilobytes:,} kB, to {str(dtype)[6:]} on {device}"
@@ -198,7 +199,8 @@ def accuracy(devices: list[str]) -> None:
     for device, found in chances.items():
         agreed, moved = (found.argmax(1) == wanted.argmax(1)).sum(), (found - wanted).abs().amax(1)
         print(
-            f"{device}: the same class for {agreed} of {len(files)}; a probability moves by {moved.mean():.4f} on average, {moved.max():.4f} at most"
+            f"{device}: the same class for {agreed} of {len(files)}; "
+ f"a probability moves by {moved.mean():.4f} on average, {moved.max():.4f} at most"
         )
 
 

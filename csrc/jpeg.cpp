@@ -18,7 +18,8 @@ int64_t big_endian(const uint8_t* p) { return p[0] << 8 | p[1]; }
 int64_t orientation(const uint8_t* tiff, int64_t size) {
   const auto number = [&](int64_t at, int bytes) {
     int64_t value = 0;
-    for (int i = 0; i < bytes && at + bytes <= size; ++i) value = value << 8 | tiff[at + (*tiff == 'M' ? i : bytes - 1 - i)];
+    if (at + bytes > size) return value;
+    for (int i = 0; i < bytes; ++i) value = value << 8 | tiff[at + (*tiff == 'M' ? i : bytes - 1 - i)];
     return value;
   };
   const int64_t directory = number(4, 4);
@@ -28,6 +29,13 @@ int64_t orientation(const uint8_t* tiff, int64_t size) {
     return 1 <= value && value <= 8 ? value : 1;
   }
   return 1;
+}
+
+// The hardware decoder accepts others too, such as grey that is sampled 2 x 2, but scrambles them.
+bool usual_sampling(const uint8_t* factors, int64_t channels) {
+  if (channels != 3) return factors[0] == 0x11;
+  const int luma = factors[0];
+  return (luma == 0x11 || luma == 0x12 || luma == 0x21 || luma == 0x22) && factors[3] == 0x11 && factors[6] == 0x11;
 }
 
 Header walk(const uint8_t* data, int64_t size) {
@@ -57,7 +65,7 @@ Header walk(const uint8_t* data, int64_t size) {
       if (header.height_at || length < 9) break;
       header.height = big_endian(body + 1), header.width = big_endian(body + 3), header.height_at = body + 1 - data;
       header.channels = body[0] == 8 && (body[5] == 1 || body[5] == 3) && marker % 4 != 3 ? body[5] : 0;
-      baseline = marker == 0xC0;
+      baseline = marker == 0xC0 && length >= 6 + 3 * header.channels && usual_sampling(body + 7, header.channels);
       rgb |= body[6] == 'R';
     } else if (marker == 0xDA) {
       ++scans;
@@ -72,18 +80,18 @@ Header walk(const uint8_t* data, int64_t size) {
   return header;
 }
 
-void jpeg_headers(Tensor headers, Tensor addresses, Tensor sizes) {
-  const int64_t count = sizes.numel();
-  STD_TORCH_CHECK(addresses.numel() == count && headers.numel() == count * int64_t{sizeof(Header)}, "sizes differ");
+// `spans` has the address and the size of each file.
+void jpeg_headers(Tensor headers, Tensor spans) {
+  const int64_t count = spans.numel() / 2;
+  STD_TORCH_CHECK(headers.numel() == count * int64_t{sizeof(Header)}, "expected a header for each file");
   Header* header = reinterpret_cast<Header*>(values<uint8_t>(headers));
-  const uint8_t** address = values<const uint8_t*>(addresses);
-  const int64_t* size = values<int64_t>(sizes);
-  for (int64_t i = 0; i < count; ++i) header[i] = walk(address[i], size[i]);
+  const int64_t* span = values<int64_t>(spans);
+  for (int64_t i = 0; i < count; ++i) header[i] = walk(reinterpret_cast<const uint8_t*>(span[2 * i]), span[2 * i + 1]);
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_poc, m) {
-  m.def("jpeg_headers(Tensor(a!) headers, Tensor addresses, Tensor sizes) -> ()");
+  m.def("jpeg_headers(Tensor(a!) headers, Tensor spans) -> ()");
 }
 STABLE_TORCH_LIBRARY_IMPL(torch_poc, CPU, m) { m.impl("jpeg_headers", TORCH_BOX(&jpeg_headers)); }

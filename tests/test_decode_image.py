@@ -238,7 +238,7 @@ def test_a_checkpoint_fits_any_thread_count_but_no_other_recipe(tmp_path):
     state = iter(training(tmp_path)).state_dict()
     iter(training(tmp_path, num_parallel_calls=1)).load_state_dict(state)
     assert training(tmp_path, device="cuda").node.fingerprint == state["fingerprint"]
-    with pytest.raises(tp.CheckpointError, match="flip=0.5"):
+    with pytest.raises(tp.CheckpointError, match=r"flip=0\.5"):
         iter(training(tmp_path, flip=0)).load_state_dict(state)
 
 

@@ -16,7 +16,7 @@ from torch_poc.images.recipe import Recipe
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The mean distance in levels of 255. nvJPEG's inverse transform and colour interpolation are not libjpeg's.
-NEAR = {"cpu": 0.3, "cuda": 1.0}
+NEAR = {"cpu": 0.3, "cuda": 0.3}
 KEYS = np.arange(1, 41, dtype=np.uint64) << np.uint64(32)
 
 
@@ -131,6 +131,7 @@ def kinds():
         "baseline": plain,
         "4:4:4": encode(rgb, subsampling=0),
         "4:2:2": encode(rgb, subsampling=1),
+        "4:4:0": encode(rgb.crop((0, 0, 192, 144)), subsampling=1).replace(b"\x03\x01\x21\x00", b"\x03\x01\x12\x00", 1),
         "grey": encode(grey),
         "grey, sampled 2 x 2": encode(grey, subsampling=2),
         "progressive": encode(rgb, progressive=True),

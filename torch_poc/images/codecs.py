@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_poc.core.errors import DataError
-from torch_poc.native.images import DAMAGED, OTHER, jpeg_headers
+from torch_poc.native.images import DAMAGED, OTHER, File
 from torch_poc.storage import require
 
 # Not all that Pillow reads: for PostScript, say, it would start another program.
@@ -20,9 +20,8 @@ _ORIENTATION = 0x112
 _LOST_ROWS = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 
 
-def inspect(files: Sequence[bytes], max_pixels: int) -> tuple[NDArray[Any], dict[int, Exception]]:
-    """A `HEADER` for each file, and the errors of those that must not be decoded, which count as one pixel."""
-    headers = jpeg_headers(files)
+def inspect(files: Sequence[File], headers: NDArray[Any], max_pixels: int) -> dict[int, Exception]:
+    """Fill in the headers of files that are no JPEGs. Returns the errors of those that must not be decoded."""
     errors: dict[int, Exception] = {
         i: DataError("the JPEG image is cut short, or its markers are damaged.")
         for i in np.flatnonzero(headers["kind"] == DAMAGED).tolist()
@@ -36,11 +35,11 @@ def inspect(files: Sequence[bytes], max_pixels: int) -> tuple[NDArray[Any], dict
     for i in np.flatnonzero(headers["size"].prod(1, dtype=float) > max_pixels).tolist():
         height, width = headers["size"][i]
         errors[i] = DataError(f"the image has {width} x {height} pixels, which is over max_pixels={max_pixels:,}.")
-    headers[list(errors)] = DAMAGED, (1, 1), 0, 1, 0
-    return headers, errors
+    headers[list(errors)] = DAMAGED, (1, 1), 0, 1, 0  # One pixel, so that they need no care while crops are chosen.
+    return errors
 
 
-def decode_jpeg(file: bytes, height_at: int, factor: int, out: NDArray[np.uint8]) -> None:
+def decode_jpeg(file: File, height_at: int, factor: int, out: NDArray[np.uint8]) -> None:
     """Fill `out` with the top rows of a JPEG that is reduced by `factor`. It needs all rows unless `height_at`."""
     data: Any = file
     rows, width, _ = out.shape
@@ -58,7 +57,7 @@ def decode_jpeg(file: bytes, height_at: int, factor: int, out: NDArray[np.uint8]
         decode_other(file, factor, out)  # A harmless oddity stops simplejpeg too, but not Pillow.
 
 
-def decode_other(file: bytes, factor: int, out: NDArray[np.uint8]) -> None:
+def decode_other(file: File, factor: int, out: NDArray[np.uint8]) -> None:
     """Fill `out` with the top rows of any image that is reduced by `factor`, as stored. Alpha is left out."""
     with _opened(file) as image:
         if image.mode.startswith(("I", "F")):  # Pillow would turn all but the darkest of 16 bits white.
@@ -73,13 +72,13 @@ def decode_other(file: bytes, factor: int, out: NDArray[np.uint8]) -> None:
 
 
 @contextmanager
-def _opened(file: bytes) -> Iterator[Any]:
+def _opened(file: File) -> Iterator[Any]:
     pillow = require("PIL.Image", "images", "decode_image")
     pillow.init()
     try:
         yield pillow.open(io.BytesIO(file), formats=[name for name in _FORMATS if name in pillow.OPEN])
     except pillow.UnidentifiedImageError:
-        start = f"starts with {file[:12]!r}" if file else "is empty"
+        start = f"starts with {bytes(file[:12])!r}" if file else "is empty"
         raise DataError(f"this is no {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} image: it {start}.") from None
     except MemoryError:
         raise

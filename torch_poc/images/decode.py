@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch_poc.images import cpu, gpu
 from torch_poc.images.recipe import Recipe
 from torch_poc.images.work import Images, Work, allocate, copying_jobs
-from torch_poc.native.images import resample
+from torch_poc.native.images import File, resample
 from torch_poc.ops.rows import without_rows
 from torch_poc.runtime import generators
 
@@ -20,7 +20,7 @@ Decoded = tuple[Images, dict[int, Exception]]
 """The good images, and the others' errors by their places."""
 
 
-def on_cpu(files: Sequence[bytes], keys: NDArray[np.uint64], recipe: Recipe, threads: int) -> Decoded:
+def on_cpu(files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe, threads: int) -> Decoded:
     work = Work(files, keys, recipe)
     images, layout = allocate(work.shapes, recipe, CPU)
     cpu.run(work, work.good(), layout, recipe.table(), threads)
@@ -28,7 +28,7 @@ def on_cpu(files: Sequence[bytes], keys: NDArray[np.uint64], recipe: Recipe, thr
 
 
 def on_gpu(
-    files: Sequence[bytes], keys: NDArray[np.uint64], recipe: Recipe, threads: int, device: torch.device
+    files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe, threads: int, device: torch.device
 ) -> Decoded:
     """The images are complete when this returns, and may be used on the current stream."""
     work, reader = Work(files, keys, recipe), torch.cuda.current_stream(device)
@@ -41,7 +41,7 @@ def on_gpu(
     return images, work.errors
 
 
-def augmented(files: Sequence[bytes], keys: NDArray[np.uint64], recipe: Recipe, fn: Callable[[Any], Any]) -> Decoded:
+def augmented(files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe, fn: Callable[[Any], Any]) -> Decoded:
     """With `fn` applied to each uint8 crop. It reseeds the global generators."""
     crops, errors = on_cpu(files, keys, replace(recipe, dtype=torch.uint8, channels_last=False), 1)
     results = []
@@ -61,9 +61,9 @@ def augmented(files: Sequence[bytes], keys: NDArray[np.uint64], recipe: Recipe, 
 
 
 def _interleaved(image: Any, size: tuple[int, int] | None) -> torch.Tensor:
-    if isinstance(image, torch.Tensor) and image.is_cpu and image.dtype is torch.uint8 and image.ndim == 3:
-        if image.numel() and image.shape == (3, *(size or image.shape[1:])):
-            return torch.stack(image.unbind(), 2)
+    usable = isinstance(image, torch.Tensor) and image.is_cpu and image.dtype is torch.uint8 and image.numel()
+    if usable and image.ndim == 3 and image.shape == (3, *(size or image.shape[1:])):
+        return torch.stack(image.unbind(), 2)
     found = f"{image.dtype} of shape {tuple(image.shape)}" if isinstance(image, torch.Tensor) else type(image).__name__
     raise TypeError(
         f"decode_image: augment must return a uint8 CPU tensor of shape {(3, *(size or 'HW'))}, not {found}. "

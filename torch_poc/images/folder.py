@@ -16,12 +16,12 @@ from torch_poc.core.errors import Failure
 from torch_poc.core.node import NEUTRAL
 from torch_poc.core.spec import Spec
 from torch_poc.images.system import spread
-from torch_poc.native.images import read_files
+from torch_poc.native.images import addresses, file_sizes, read_files
 from torch_poc.ops.indexed import Indexed
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 # Many more threads than warm files need: a cold disk or a network file system answers each one slowly.
-_READERS, _FILES_A_TASK = 32, 32
+_READERS, _FILES_A_TASK = 32, 64
 _SAMPLES = 16
 
 
@@ -81,7 +81,7 @@ class ImageFolder(Indexed):
         return {"image": Spec((), bytes), "label": Spec((), int), "path": Spec((), str)}
 
     def gather(self, positions: Indices) -> Block:
-        return _Files(self, positions)
+        return Files(self, positions)
 
     def identity(self) -> dict[str, str]:
         """Names alone: to ask for a million sizes would take many times longer than to list them."""
@@ -106,22 +106,37 @@ def _images(root: str, name: str, extensions: tuple[str, ...]) -> list[str]:
     ]
 
 
-class _Files(Block):
-    """References to files, so that shuffling, skipping and sharding read nothing."""
+def _read(paths: list[bytes]) -> list[memoryview | int]:
+    """Each file's contents, or its errno."""
+    names, sizes = addresses(paths), np.empty(len(paths), np.int64)
+    tasks = [slice(i, i + _FILES_A_TASK) for i in range(0, len(paths), _FILES_A_TASK)]
+    spread(lambda task: file_sizes(sizes[task], names[task]), tasks, "read", _READERS)
+    starts = np.concatenate([[0], np.cumsum(np.maximum(sizes, 0))])
+    memory = np.empty(starts[-1], np.uint8)
+    outs, view = memory.ctypes.data + starts[:-1], memory.data
+    spread(lambda task: read_files(sizes[task], names[task], outs[task]), tasks, "read", _READERS)
+    return [view[at : at + n] if n >= 0 else -n for at, n in zip(starts.tolist(), sizes.tolist(), strict=False)]
 
-    def __init__(self, folder: ImageFolder, positions: Indices) -> None:
-        self.folder, self.positions = folder, positions
+
+class Files(Block):
+    """References to files, so that shuffling, skipping and sharding read nothing.
+
+    With `views`, for a reader that only decodes them, files load as views of one buffer. Making and freeing a
+    `bytes` for each holds the GIL for longer than a GPU takes to decode it.
+    """
+
+    def __init__(self, folder: ImageFolder, positions: Indices, views: bool = False) -> None:
+        self.folder, self.positions, self.views = folder, positions, views
 
     def __len__(self) -> int:
         return len(self.positions)
 
-    def __getitem__(self, index: Index) -> "_Files":
-        return _Files(self.folder, self.positions[index])
+    def __getitem__(self, index: Index) -> "Files":
+        return Files(self.folder, self.positions[index], self.views)
 
     def load(self, allocate: Allocator = heap) -> Objects:
         paths = self.folder.paths(self.positions)
-        tasks = [paths[i : i + _FILES_A_TASK] for i in range(0, len(paths), _FILES_A_TASK)]
-        files = chain.from_iterable(spread(read_files, tasks, "read", _READERS))
+        files = [bytes(f) if isinstance(f, memoryview) and not (self.views and len(f)) else f for f in _read(paths)]
         labels = np.searchsorted(self.folder.class_ends, self.positions, "right").tolist()
         return Objects.of(
             [
@@ -144,8 +159,8 @@ class _Files(Block):
     def kind(self) -> Hashable:
         return self.folder
 
-    def joined(self, blocks: Sequence["_Files"]) -> "_Files":
-        return _Files(self.folder, np.concatenate([block.positions for block in blocks]))
+    def joined(self, blocks: Sequence["Files"]) -> "Files":
+        return Files(self.folder, np.concatenate([block.positions for block in blocks]))
 
     def origin(self, position: int) -> str:
         return os.fsdecode(self.folder.paths(self.positions[position : position + 1])[0])

@@ -4,6 +4,7 @@ import functools
 import queue
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -22,6 +23,9 @@ BACKENDS = (nvjpeg.HARDWARE, nvjpeg.GPU_HYBRID)
 _GROUP_BYTES = 192 << 20
 """The images that are decoded at once take this as RGB, and at most one image more."""
 _ALIGNMENT = 16
+# Where a file's data ends early, the hardware writes nothing and reports nothing: the rest of the image is whatever
+# its memory held. That is kept blank, so such an image ends in one of these colours, and the CPU then judges it.
+_BLANKS = np.array([(0, 135, 0), (nvjpeg.BLANK,) * 3])
 
 
 class Lane:
@@ -33,7 +37,8 @@ class Lane:
 
     @functools.cached_property
     def decoder(self) -> nvjpeg.Decoder | None:
-        return nvjpeg.Decoder.open(BACKENDS)
+        decoder = None if (api := nvjpeg.library()) is None else nvjpeg.Decoder(api)
+        return decoder if decoder and any(map(decoder.start, BACKENDS)) else None
 
     def wait(self) -> None:
         self.stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
@@ -44,8 +49,8 @@ class Lane:
         left = np.zeros(len(work.files), bool)
         left[work.good()] = True
         if (decoder := self.decoder) is not None:
-            baseline = np.flatnonzero(work.headers["kind"] == BASELINE).tolist()
-            places = np.array([i for i in baseline if decoder.accepts(work.files[i])], np.int64)
+            baseline = np.flatnonzero(work.headers["kind"] == BASELINE)
+            places = baseline[list(starmap(decoder.accepts, work.spans[baseline].tolist()))]
             left[self._decode(decoder, work, places, layout, table)] = False
         if left.any():
             self._upload(work, np.flatnonzero(left), layout, table, threads)
@@ -55,7 +60,7 @@ class Lane:
     ) -> list[int]:
         """Returns the places that nvJPEG could read."""
         (jobs, corners), sizes = work.jobs(layout), work.headers["size"]
-        regions = np.hstack([corners, jobs["axes"]["size"]] if decoder.crops else [0 * sizes, sizes])
+        regions = np.hstack([corners, jobs["axes"]["size"]] if decoder.hardware else [0 * sizes, sizes])
         jobs["pitch"] = pitches = -(-3 * regions[:, 3] // _ALIGNMENT) * _ALIGNMENT
         jobs["source"] = (corners[:, 0] - regions[:, 0]) * pitches + 3 * (corners[:, 1] - regions[:, 1])
         nbytes, done = regions[:, 2] * pitches, []
@@ -66,15 +71,26 @@ class Lane:
             memory = torch.empty(1 << int(nbytes[group].sum()).bit_length(), dtype=torch.uint8, device=self.device)
             own, starts = jobs[group], memory.data_ptr() + np.cumsum(nbytes[group]) - nbytes[group]
             own["source"] += starts
-            files = [work.files[i] for i in group.tolist()]
-            if decoder.decode(files, regions[group], np.stack([starts, pitches[group]], 1), self.stream.cuda_stream):
+            outs = np.stack([starts, pitches[group]], 1)
+            if decoder.decode(work.spans[group], outs, regions[group] if decoder.hardware else None):
                 resample(own, table, work.recipe.cubic)
-                done += group.tolist()
+                last = starts - memory.data_ptr() + nbytes[group] - pitches[group] + 3 * regions[group, 3]
+                done += group[self._complete(decoder, memory, last)].tolist()
             elif len(group) > 1:  # It does not say which file it stumbled on.
                 waiting += np.array_split(group, 2)
             self.wait()
             del memory
         return done
+
+    def _complete(self, decoder: nvjpeg.Decoder, memory: torch.Tensor, ends: Indices) -> NDArray[np.bool_]:
+        """Whether the hardware wrote the last pixel of each image, which lies before these places."""
+        if not decoder.hardware or nvjpeg.WIPE is None:
+            return np.ones(len(ends), bool)
+        places = torch.from_numpy(ends[:, None] - [3, 2, 1]).pin_memory().to(self.device, non_blocking=True)
+        pixels = memory[places].to("cpu", non_blocking=True)
+        decoder.wipe()
+        self.wait()
+        return ~(pixels.numpy()[:, None] == _BLANKS).all(2).any(1)
 
     def _upload(
         self, work: Work, places: Indices, layout: NDArray[np.int64], table: torch.Tensor, threads: int

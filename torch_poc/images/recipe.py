@@ -56,13 +56,13 @@ class Recipe:
             resized = self._resized(sizes)
             step = sizes / resized
             return Views(np.rint((resized - shape) / 2) * step, step, zeros, sizes, shape)
-        draws = seeds.keys(0, keys[:, None] + np.arange(2 * _ATTEMPTS + 3, dtype=np.uint64)) >> np.uint64(11)
-        uniform = draws / 2.0**53
+        counters: Any = keys[:, None] + np.arange(2 * _ATTEMPTS + 3, dtype=np.uint64)
+        uniform = (seeds.keys(0, counters) >> np.uint64(11)) / 2.0**53
         crop, corner = self._crops(sizes, uniform[:, 1:])
         flipped = (uniform[:, :1] < self.flip) & [False, True]
         return Views(corner + crop * flipped, np.where(flipped, -crop, crop) / shape, corner, corner + crop, shape)
 
-    def _resized(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
+    def _resized(self, sizes: NDArray[np.int64]) -> Any:
         """The least sizes that keep the proportions, and cover the output enlarged by `resize`."""
         assert self.size is not None
         cover = np.array(self.size) * self.resize // min(self.size)
@@ -88,7 +88,7 @@ class Recipe:
 
 @functools.lru_cache(maxsize=16)
 def _table(mean: tuple[float, ...], std: tuple[float, ...], dtype: torch.dtype) -> torch.Tensor:
-    levels = np.tile(np.arange(256, dtype=np.float32), (3, 1))
+    levels: Any = np.tile(np.arange(256, dtype=np.float32), (3, 1))
     if dtype is not torch.uint8:
         levels = (levels / 255 - np.array(mean, np.float32)[:, None]) / np.array(std, np.float32)[:, None]
     return torch.from_numpy(levels).to(dtype)

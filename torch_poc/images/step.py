@@ -17,9 +17,11 @@ from torch_poc.core.node import AUTOTUNE, NEUTRAL, Node
 from torch_poc.core.selection import Selection
 from torch_poc.core.spec import Spec
 from torch_poc.images import decode, gpu
+from torch_poc.images.folder import Files
 from torch_poc.images.recipe import Recipe
 from torch_poc.images.system import thread_count
 from torch_poc.native import has_cuda_kernels
+from torch_poc.native.images import File
 from torch_poc.ops.batch import Batch, Batches
 from torch_poc.ops.elementwise import Pending, describe
 from torch_poc.ops.pooled import Pooled
@@ -83,13 +85,15 @@ class DecodeImage(RandomMap):
         return cursor
 
     def pending(self, seed: int, input: Block, positions: Indices) -> Pending:
+        if isinstance(input, Batches) and isinstance(rows := input.rows, Files) and self.field == "image":
+            input = Batches(Files(rows.folder, rows.positions, views=True), input.bounds, input.combine)
         return _Decoding(self, seed, input, positions)
 
     def decoded(self, element: Any, key: int, where: Callable[[int, int], str]) -> Any:
         """The element with its images decoded, or a `Failure`. `where(i, n)` describes image i of its n."""
         encoded = _pick(element, self.field)
         single = not isinstance(rows := _rows(encoded), list)
-        files = [_as_bytes(row, self.field) for row in ([rows] if single else rows)]
+        files = [_as_file(row, self.field) for row in ([rows] if single else rows)]
         images, errors = self._decode(files, seeds.keys(key, np.arange(len(files))))
         if not errors:
             return _put(element, self.field, images[0] if single else images)
@@ -107,7 +111,7 @@ class DecodeImage(RandomMap):
         rest = _put(without_rows(element, errors, len(files)), self.field, images)
         return replace(first, count=len(errors), salvage=lambda: rest)
 
-    def _decode(self, files: list[bytes], keys: Any) -> decode.Decoded:
+    def _decode(self, files: list[File], keys: Any) -> decode.Decoded:
         if self.global_rng:
             return decode.augmented(files, keys, self.recipe, self.fn)
         if self.on_gpu:
@@ -128,9 +132,9 @@ class _Decoding(Pending):
 
         def where(i: int, count: int) -> str:
             # A batch that has lost rows already no longer lines up with its block.
-            if isinstance(block, Batches) and block.bounds[place + 1] - block.bounds[place] == count:
-                if origin := block.rows.origin(int(block.bounds[place]) + i):
-                    return f"in {step.label()}, at {origin}"
+            whole = isinstance(block, Batches) and block.bounds[place + 1] - block.bounds[place] == count
+            if isinstance(block, Batches) and whole and (origin := block.rows.origin(int(block.bounds[place]) + i)):
+                return f"in {step.label()}, at {origin}"
             return describe(step, block, place, position) + f", image {i} of its {count}" * (count > 1)
 
         try:
@@ -164,8 +168,10 @@ def _unwrapped(value: Any) -> Any:
     return value["bytes"] if type(value) is dict and "bytes" in value else value
 
 
-def _as_bytes(value: Any, field: str | int) -> bytes:
+def _as_file(value: Any, field: str | int) -> File:
     if isinstance(value := _unwrapped(value), bytes):
+        return value
+    if type(value) is memoryview and not value.readonly and value.strides == (1,) and len(value):
         return value
     if value is None:
         return b""

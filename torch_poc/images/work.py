@@ -11,7 +11,7 @@ from torch_poc.core.block import Indices
 from torch_poc.images import codecs
 from torch_poc.images.recipe import Recipe
 from torch_poc.images.system import use_huge_pages
-from torch_poc.native.images import JOB
+from torch_poc.native.images import JOB, File, jpeg_headers, spans
 
 Images: TypeAlias = "torch.Tensor | list[torch.Tensor]"
 """A batch: one tensor, or one for each image where they keep their own sizes."""
@@ -24,9 +24,11 @@ _FIRST_TRANSPOSED = 5
 class Work:
     """Each image's header and view. Arrays have a row an image, and run along the stored axes unless they say so."""
 
-    def __init__(self, files: Sequence[bytes], keys: NDArray[np.uint64], recipe: Recipe) -> None:
+    def __init__(self, files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe) -> None:
         self.files, self.recipe = files, recipe
-        self.headers, self.errors = codecs.inspect(files, recipe.max_pixels)
+        self.spans = spans(files)
+        self.headers = jpeg_headers(self.spans)
+        self.errors = codecs.inspect(files, self.headers, recipe.max_pixels)
         orientation = self.headers["orientation"]
         self._transposed, mirrored = (orientation >= _FIRST_TRANSPOSED)[:, None], _MIRRORED[orientation]
         sizes = self._swapped(self.headers["size"])

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -21,15 +21,25 @@ HEADER = np.dtype([("kind", "i8"), ("size", "i8", 2), ("channels", "i8"), ("orie
 baseline file without restart markers, and else 0."""
 
 
-def addresses(strings: Sequence[bytes]) -> NDArray[np.int64]:
-    pointers = (ctypes.c_char_p * len(strings))()
-    pointers[:] = strings
+File: TypeAlias = bytes | memoryview
+"""A view is writable, contiguous and not empty."""
+
+
+def addresses(files: Sequence[File]) -> NDArray[np.int64]:
+    pointers: Any = (ctypes.c_char_p * len(files))()
+    pointers[:] = [f if isinstance(f, bytes) else ctypes.addressof(ctypes.c_char.from_buffer(f)) for f in files]
     return np.frombuffer(pointers, np.int64)
 
 
-def jpeg_headers(files: Sequence[bytes]) -> NDArray[Any]:
-    headers, sizes = np.empty(len(files), HEADER), np.array([len(file) for file in files], np.int64)
-    ops.jpeg_headers.default(*map(torch.from_numpy, (headers.view(np.uint8), addresses(files), sizes)))
+def spans(files: Sequence[File]) -> NDArray[np.int64]:
+    """A row with the address and the size of each."""
+    return np.stack([addresses(files), np.array(list(map(len, files)), np.int64)], 1)
+
+
+def jpeg_headers(files: NDArray[np.int64]) -> NDArray[Any]:
+    """For the files with these `spans`."""
+    headers = np.empty(len(files), HEADER)
+    ops.jpeg_headers.default(torch.from_numpy(headers.view(np.uint8)), torch.from_numpy(files))
     return headers
 
 
@@ -44,10 +54,11 @@ def resample(jobs: NDArray[Any], table: torch.Tensor, cubic: bool) -> None:
         launch("tp_resample", table.device, raw, len(jobs), pixels, table, table.itemsize, int(cubic))
 
 
-def read_files(paths: Sequence[bytes]) -> list[bytes | int]:
-    """Each file's contents, or its errno."""
-    names, sizes = torch.from_numpy(addresses(paths)), np.empty(len(paths), np.int64)
-    ops.file_sizes.default(torch.from_numpy(sizes), names)
-    files = [bytes(max(size, 0)) for size in sizes.tolist()]  # Filled in place, before anyone else has seen them.
-    ops.read_files.default(torch.from_numpy(sizes), names, torch.from_numpy(addresses(files)))
-    return [file[:size] if size >= 0 else -size for file, size in zip(files, sizes.tolist(), strict=True)]
+def file_sizes(sizes: NDArray[np.int64], paths: NDArray[np.int64]) -> None:
+    """Set each size to that of the file whose path is at this address, or to minus its errno."""
+    ops.file_sizes.default(torch.from_numpy(sizes), torch.from_numpy(paths))
+
+
+def read_files(sizes: NDArray[np.int64], paths: NDArray[np.int64], outs: NDArray[np.int64]) -> None:
+    """Read each file to its address in `outs`, and set its size to what was read, or to minus its errno."""
+    ops.read_files.default(*map(torch.from_numpy, (sizes, paths, outs)))

@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 def row_count(batch: Any) -> int | None:
     """The length of the first leaf that has rows."""
-    if isinstance(batch, list | Ragged) or getattr(batch, "ndim", 0):
+    if isinstance(batch, list | Ragged) or getattr(batch, "ndim", 0) > 0:
         return len(batch)
     children = tree.children(batch).values() if tree.is_branch(type(batch)) else ()
     return next((count for count in map(row_count, children) if count is not None), None)
