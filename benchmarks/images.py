@@ -200,7 +200,7 @@ def accuracy(devices: list[str]) -> None:
         agreed, moved = (found.argmax(1) == wanted.argmax(1)).sum(), (found - wanted).abs().amax(1)
         print(
             f"{device}: the same class for {agreed} of {len(files)}; "
- f"a probability moves by {moved.mean():.4f} on average, {moved.max():.4f} at most"
+            f"a probability moves by {moved.mean():.4f} on average, {moved.max():.4f} at most"
         )
 
 

@@ -53,6 +53,7 @@ def test_threads_and_workers_change_nothing(tmp_path):
     wanted = list(training(tmp_path, num_parallel_calls=1))
     assert same(list(training(tmp_path, num_parallel_calls=5)), wanted)
     assert same(list(DataLoader(training(tmp_path), None, num_workers=2)), wanted)
+    assert same(list(tp.DataLoader(training(tmp_path), None, num_workers=2)), wanted)
 
 
 @on_each_device
@@ -135,6 +136,7 @@ def test_damage_of_every_kind(device, size):
 
 
 @on_each_device
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_random_damage_gives_an_image_or_a_data_error(device):
     rng, files = random.Random(0), []
     (exif := Image.Exif())[0x112] = 6
@@ -205,7 +207,7 @@ def test_keep_batch_size_with_other_leaves_and_a_fault(random_blocks):
     stream = check_resume(lambda: tp.range(14).map(check).batch(3).map(fields).ignore_errors(keep_batch_size=True))
     assert stream.pop(3) == Raised(ConnectionError)
     assert same(stream, [fields(torch.tensor(ids)) for ids in ([0, 2, 3], [4, 5, 6], [7, 8], [12, 13])])
-    with pytest.raises(ValueError, match=r"no batch\(n\) comes before it"):
+    with pytest.raises(ValueError, match=r"must follow batch\(n\)"):
         tp.range(3).ignore_errors(keep_batch_size=True)
 
 
@@ -272,3 +274,16 @@ def test_a_wrong_field_is_never_ignored(field, message):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         batched([SMALL]).decode_image(**{"size": 8, **options})
+
+
+def test_a_graph_keeps_the_stream_and_is_checked(tmp_path):
+    write_folder(tmp_path)
+    ds = training(tmp_path, mean=0.5).ignore_errors(keep_batch_size=True)
+    graph = tp.to_graph(ds)
+    assert same(list(tp.from_graph(graph)), list(ds))
+    assert same(
+        list(tp.from_graph(tp.to_graph(training(tmp_path, device="cuda"), strip_devices=True))),
+        list(training(tmp_path)),
+    )
+    with pytest.raises(ValueError, match="size must be at least 1"):
+        tp.from_graph(graph.replace(b"[16, 16]", b"[16, -1]"))

@@ -42,7 +42,7 @@ def test_eval_is_resize_and_centre_crop(device, interpolation, resize):
 @pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}])
 def test_train_is_crop_resize_and_flip(interpolation, options):
     files = [encode(photo(name), **options) for name in NAMES] * 4
-    recipe, keys = Recipe((160, 224), train=True, cubic=interpolation == "bicubic"), KEYS[: len(files)]
+    recipe, keys = Recipe((160, 224), "train", interpolation=interpolation), KEYS[: len(files)]
     views = recipe.views(np.array([opened(file).size[::-1] for file in files]), keys)
     images, errors = on_cpu(files, keys, recipe, 2)
     assert not errors and 0 < (views.step[:, 1] < 0).sum() < len(files)
@@ -57,7 +57,7 @@ def test_large_images_are_reduced_while_decoded_and_stay_near(options):
     image = opened(file)
     for side in (48, 100, 224):  # By 8, 4 and 2.
         assert_near(decode([file], side, resize=side)[0], pixels(centre_crop(image, side, side)), 1.0)
-        recipe = Recipe((side, side), train=True)
+        recipe = Recipe((side, side), "train")
         views, (images, _) = (
             recipe.views(np.array([(1203, 1531)] * 6), KEYS[:6]),
             on_cpu([file] * 6, KEYS[:6], recipe, 1),
@@ -74,7 +74,7 @@ def test_crops_have_the_distribution_of_random_resized_crop():
     )
     wanted = np.rint(np.sqrt([area / ratio, area * ratio])).T
     wanted = wanted[(wanted <= (height, width)).all(1)]
-    views = Recipe((8, 8), train=True).views(np.tile((height, width), (count, 1)), rng.integers(0, 2**63, count, "u8"))
+    views = Recipe((8, 8), "train").views(np.tile((height, width), (count, 1)), rng.integers(0, 2**63, count, "u8"))
     crops, quantiles = views.high - views.low, np.linspace(0.05, 0.95, 10)
     assert np.allclose(np.quantile(crops, quantiles, 0), np.quantile(wanted, quantiles, 0), atol=4)
     assert views.low.min() == 0 and tuple(views.high.max(0)) == (height, width)
@@ -83,7 +83,7 @@ def test_crops_have_the_distribution_of_random_resized_crop():
 
 
 def test_where_no_crop_fits_the_centre_is_taken():
-    views = Recipe((8, 8), train=True, scale=(0.9, 1)).views(np.array([(30, 900), (900, 30)]), KEYS[:2])
+    views = Recipe((8, 8), "train", scale=(0.9, 1)).views(np.array([(30, 900), (900, 30)]), KEYS[:2])
     assert (views.low.tolist(), views.high.tolist()) == ([[0, 430], [430, 0]], [[30, 470], [470, 30]])
 
 

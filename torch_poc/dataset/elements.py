@@ -15,6 +15,7 @@ from torch_poc.ops.map import Map
 from torch_poc.ops.pooled import Executor, Pooled
 from torch_poc.ops.prefetch import Prefetch
 from torch_poc.ops.random_map import RandomMap
+from torch_poc.ops.refill import Refill
 from torch_poc.ops.scan import Scan
 from torch_poc.ops.to import To
 from torch_poc.runtime.devices import DeviceLike
@@ -103,16 +104,22 @@ class Elements(Base):
         step.snapshot(initial_state)  # Refuses what no checkpoint can hold.
         return self._then(step)
 
-    def ignore_errors(self, log_warning: bool = True) -> "Dataset[Any]":
+    def ignore_errors(self, log_warning: bool = True, *, keep_batch_size: bool = False) -> "Dataset[Any]":
         """Drop damaged elements instead of raising their errors; from a batch, only the damaged ones.
 
         A passing I/O fault or a mistake in the pipeline is still raised. Drops are counted in the iterator's
         `ignored`, and logged to the "torch_poc" logger.
+
+        Args:
+            keep_batch_size: Refill a batch that has lost samples from the samples that follow, so that only the last
+                batch is short, or is left out if `batch` was told `drop_last`.
         """
 
         def ignoring(node: Node) -> Node:
-            # Below a copy to the device, so that what is left of a batch is copied too.
-            return node.with_inputs(ignoring) if isinstance(node, Prefetch | To) else IgnoreErrors(node, log_warning)
+            if isinstance(node, Prefetch | To):  # Below a copy to the device, so that what is left is copied too.
+                return node.with_inputs(ignoring)
+            step = IgnoreErrors(node, log_warning)
+            return Refill.of(step) if keep_batch_size else step
 
         return self._then(ignoring(self.node))
 

@@ -1,10 +1,8 @@
 """Dataset's methods that decode images."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 import torch
 
 from torch_poc.core.errors import function, integer
@@ -20,8 +18,6 @@ if TYPE_CHECKING:
     from torch_poc.dataset import Dataset
 
 _STEP = "decode_image"
-_DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32)
-_MOST_PIXELS = 700_000_000  # Their RGB values can be counted in 31 bits.
 
 
 class Imaging(Base):
@@ -75,27 +71,7 @@ class Imaging(Base):
             max_pixels: A larger image is refused before it is decoded.
             num_parallel_calls: How many threads decode on the CPU, or how many processes run `augment`.
         """
-        training = _one_of("recipe", recipe, ("train", "eval")) == "train"
-        shape = None if size is None else _size(size)
-        if shape is None and (training or resize is not None):
-            raise ValueError('decode_image: recipe="train" and resize need a size.')
-        if dtype is torch.uint8 and not (mean is None and std is None):
-            raise ValueError("decode_image: mean and std need a float dtype, not torch.uint8.")
-        least = min(shape or [0])
-        settings = Recipe(
-            shape,
-            training,
-            _interval("scale", scale),
-            _interval("ratio", ratio),
-            _numbers("flip", flip, 1, "a chance from 0 to 1", lambda x: 0 <= x <= 1)[0],
-            round(least * 256 / 224) if resize is None else integer(_STEP, "resize", resize, least),
-            _one_of("interpolation", interpolation, ("bilinear", "bicubic")) == "bicubic",
-            _numbers("mean", 0 if mean is None else mean, 3, "one or three numbers from 0 to 1", lambda x: abs(x) <= 1),
-            _numbers("std", 1 if std is None else std, 3, "one or three positive numbers", lambda x: x > 0),
-            _one_of("dtype", dtype, _DTYPES),
-            bool(channels_last),
-            min(integer(_STEP, "max_pixels", max_pixels, 1), _MOST_PIXELS),
-        )
+        given = size, recipe, scale, ratio, flip, resize, interpolation, mean, std, dtype
         calls, target = num_parallel_calls, devices.parse(_STEP, device)
         step = DecodeImage(
             self.node,
@@ -103,39 +79,9 @@ class Imaging(Base):
             None if seed is None else integer(_STEP, "seed", seed),
             augment is not None,
             field,
-            settings,
+            Recipe(*given, channels_last=channels_last, max_pixels=max_pixels),
             target,
             calls if calls == AUTOTUNE else integer(_STEP, "num_parallel_calls", calls, 1),
         )
         decoded = self._then(step)._then(step.pooled())
         return decoded if target.type == "cpu" else decoded.to(target)
-
-
-def _one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if value not in choices:
-        raise ValueError(f"decode_image: {name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-    return value
-
-
-def _size(size: Any) -> tuple[int, int]:
-    sides = [integer(_STEP, "size", side, 1) for side in (size if isinstance(size, tuple | list) else (size, size))]
-    if len(sides) != 2 or math.prod(sides) > _MOST_PIXELS:
-        raise ValueError(f"decode_image: size must be a side, or a height and a width of an image, not {size!r}.")
-    return sides[0], sides[1]
-
-
-def _numbers(name: str, value: Any, count: int, wanted: str, valid: Callable[[float], bool]) -> tuple[float, ...]:
-    try:
-        numbers = tuple(np.broadcast_to(np.asarray(value, float).ravel(), count).tolist())
-    except (TypeError, ValueError):
-        numbers = (math.nan,)
-    if not all(math.isfinite(number) and valid(number) for number in numbers):
-        raise ValueError(f"decode_image: {name} must be {wanted}, not {value!r}.")
-    return numbers
-
-
-def _interval(name: str, value: Any) -> tuple[float, ...]:
-    ends = _numbers(name, value, 2, "two positive numbers", lambda x: x > 0)
-    if ends[0] > ends[1]:
-        raise ValueError(f"decode_image: {name} must have its least value first, not {value!r}.")
-    return ends

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from torch_poc.images import cpu, gpu
-from torch_poc.images.recipe import Recipe
+from torch_poc.images.recipe import WHOLE, Recipe
 from torch_poc.images.work import Images, Work, allocate, copying_jobs
 from torch_poc.native.images import File, resample
 from torch_poc.ops.rows import without_rows
@@ -43,7 +43,7 @@ def on_gpu(
 
 def augmented(files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe, fn: Callable[[Any], Any]) -> Decoded:
     """With `fn` applied to each uint8 crop. It reseeds the global generators."""
-    crops, errors = on_cpu(files, keys, replace(recipe, dtype=torch.uint8, channels_last=False), 1)
+    crops, errors = on_cpu(files, keys, replace(recipe, mean=None, std=None, dtype=torch.uint8, channels_last=False), 1)
     results = []
     for i, crop in zip([i for i in range(len(files)) if i not in errors], crops, strict=True):
         generators.seed_all(int(keys[i]))
@@ -73,7 +73,7 @@ def _interleaved(image: Any, size: tuple[int, int] | None) -> torch.Tensor:
 
 def decode_whole(file: bytes) -> torch.Tensor:
     """One image, upright, as uint8 RGB with the channels first. Raises DataError if it is damaged."""
-    images, errors = on_cpu([bytes(file)], np.zeros(1, np.uint64), Recipe(), 1)
+    images, errors = on_cpu([bytes(file)], np.zeros(1, np.uint64), WHOLE, 1)
     if errors:
         raise errors[0]
     return images[0]

@@ -5,6 +5,7 @@ import queue
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import starmap
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from torch_poc.core.block import Indices
 from torch_poc.images import cpu
-from torch_poc.images.recipe import Recipe
+from torch_poc.images.recipe import WHOLE
 from torch_poc.images.work import Work, copying_jobs, groups, interleaved_layout
 from torch_poc.native import nvjpeg
 from torch_poc.native.images import BASELINE, resample
@@ -82,7 +83,7 @@ class Lane:
             del memory
         return done
 
-    def _complete(self, decoder: nvjpeg.Decoder, memory: torch.Tensor, ends: Indices) -> NDArray[np.bool_]:
+    def _complete(self, decoder: nvjpeg.Decoder, memory: torch.Tensor, ends: Indices) -> Any:
         """Whether the hardware wrote the last pixel of each image, which lies before these places."""
         if not decoder.hardware or nvjpeg.WIPE is None:
             return np.ones(len(ends), bool)
@@ -101,7 +102,7 @@ class Lane:
         nbytes[places] = 3 * shapes[places].prod(1)
         starts = np.cumsum(nbytes) - nbytes
         staged = torch.empty(int(nbytes.sum()), dtype=torch.uint8, device="cpu", pin_memory=True)
-        cpu.run(work, places, interleaved_layout(staged.data_ptr() + starts, shapes), Recipe().table(), threads)
+        cpu.run(work, places, interleaved_layout(staged.data_ptr() + starts, shapes), WHOLE.table(), threads)
         crops = staged.to(self.device, non_blocking=True)
         resample(copying_jobs(crops.data_ptr() + starts, shapes, layout)[places], table, False)
 

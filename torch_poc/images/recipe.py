@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from torch_poc.core import seeds
+from torch_poc.images import checks
 
 _ATTEMPTS = 10
 MAX_PIXELS = 89_000_000
@@ -31,20 +32,50 @@ class Views(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """`decode_image`'s arguments, once checked. By default it gives whole images as uint8."""
+    """`decode_image`'s arguments. The kernels trust them, so they are checked here, where a graph's pass too."""
 
-    size: tuple[int, int] | None = None
-    train: bool = False
-    scale: tuple[float, ...] = (0.08, 1.0)
-    ratio: tuple[float, ...] = (3 / 4, 4 / 3)
+    size: Any = None
+    recipe: str = "eval"
+    scale: Any = (0.08, 1.0)
+    ratio: Any = (3 / 4, 4 / 3)
     flip: float = 0.5
-    resize: int = 0
-    cubic: bool = False
-    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
-    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+    resize: Any = None
+    interpolation: str = "bilinear"
+    mean: Any = None
+    std: Any = None
     dtype: torch.dtype = torch.uint8
     channels_last: bool = False
     max_pixels: int = MAX_PIXELS
+
+    def __post_init__(self) -> None:
+        size = None if self.size is None else checks.size(self.size)
+        if size is None and (self.train or self.resize is not None):
+            raise ValueError('decode_image: recipe="train" and resize need a size.')
+        if self.dtype is torch.uint8 and not (self.mean is None and self.std is None):
+            raise ValueError("decode_image: mean and std need a float dtype, not torch.uint8.")
+        checks.one_of("recipe", self.recipe, ("train", "eval"))
+        checks.one_of("interpolation", self.interpolation, ("bilinear", "bicubic"))
+        checks.one_of("dtype", self.dtype, (torch.uint8, torch.float16, torch.bfloat16, torch.float32))
+        plain = {
+            "size": size,
+            "scale": checks.interval("scale", self.scale),
+            "ratio": checks.interval("ratio", self.ratio),
+            "flip": checks.numbers("flip", self.flip, 1, "a chance from 0 to 1", lambda x: 0 <= x <= 1)[0],
+            "resize": size and checks.resize(self.resize, min(size)),
+            "mean": checks.channels("mean", self.mean, "numbers from 0 to 1", lambda x: 0 <= x <= 1),
+            "std": checks.channels("std", self.std, "positive numbers", lambda x: x > 0),
+            "channels_last": bool(self.channels_last),
+            "max_pixels": checks.bounded("max_pixels", self.max_pixels, 1, checks.MOST_PIXELS),
+        }
+        vars(self).update(plain)
+
+    @property
+    def train(self) -> bool:
+        return self.recipe == "train"
+
+    @property
+    def cubic(self) -> bool:
+        return self.interpolation == "bicubic"
 
     def views(self, sizes: NDArray[np.int64], keys: NDArray[np.uint64]) -> Views:
         """For upright images of these heights and widths. Each image's draws depend on its key alone."""
@@ -64,7 +95,6 @@ class Recipe:
 
     def _resized(self, sizes: NDArray[np.int64]) -> Any:
         """The least sizes that keep the proportions, and cover the output enlarged by `resize`."""
-        assert self.size is not None
         cover = np.array(self.size) * self.resize // min(self.size)
         return np.maximum(cover, sizes * cover[::-1] // sizes[:, ::-1])
 
@@ -83,7 +113,11 @@ class Recipe:
 
     def table(self) -> torch.Tensor:
         """Each channel's output value for each level from 0 to 255."""
-        return _table(self.mean, self.std, self.dtype)
+        return _table(self.mean or (0.0,), self.std or (1.0,), self.dtype)
+
+
+WHOLE = Recipe()
+"""Whole images, as uint8."""
 
 
 @functools.lru_cache(maxsize=16)

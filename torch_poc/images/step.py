@@ -1,5 +1,6 @@
 """decode_image: the step, which finds the images in an element, and names those that fail."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from dataclasses import field as dataclass_field
@@ -18,8 +19,7 @@ from torch_poc.core.selection import Selection
 from torch_poc.core.spec import Spec
 from torch_poc.images import decode, gpu
 from torch_poc.images.folder import Files
-from torch_poc.images.recipe import Recipe
-from torch_poc.images.system import thread_count
+from torch_poc.images.recipe import WHOLE, Recipe
 from torch_poc.native import has_cuda_kernels
 from torch_poc.native.images import File
 from torch_poc.ops.batch import Batch, Batches
@@ -28,6 +28,7 @@ from torch_poc.ops.pooled import Pooled
 from torch_poc.ops.random_map import RandomMap
 from torch_poc.ops.rows import without_rows
 from torch_poc.runtime import devices
+from torch_poc.runtime.resources import usable_cpus
 from torch_poc.storage import redact
 
 _NAMING_FIELDS = ("path", "__key__", "__url__")
@@ -41,13 +42,17 @@ class DecodeImage(RandomMap):
 
     name = "decode_image"
     field: str | int = "image"
-    recipe: Recipe = dataclass_field(default_factory=Recipe)
+    recipe: Recipe = WHOLE
     target: torch.device = dataclass_field(default=decode.CPU, metadata=NEUTRAL)
     threads: int = dataclass_field(default=AUTOTUNE, metadata=NEUTRAL)
 
     @property
+    def differs_by_epoch(self) -> bool:  # type: ignore[override]
+        return self.recipe.train or self.global_rng
+
+    @property
     def draws_seed(self) -> bool:
-        return self.seed is None and (self.recipe.train or self.global_rng)
+        return self.seed is None and self.differs_by_epoch
 
     @property
     def on_gpu(self) -> bool:
@@ -79,10 +84,7 @@ class DecodeImage(RandomMap):
     def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
         if self.target.type == "cuda":
             devices.usable(self.label(), self.target)
-        cursor = super().select(ctx, state, selection)
-        read = cursor.read  # SHIM
-        cursor.read = lambda n: (b := read(n)) and self.pending(b.seed, b.input, b.positions)  # SHIM
-        return cursor
+        return super().select(ctx, state, selection)
 
     def pending(self, seed: int, input: Block, positions: Indices) -> Pending:
         if isinstance(input, Batches) and isinstance(rows := input.rows, Files) and self.field == "image":
@@ -114,10 +116,11 @@ class DecodeImage(RandomMap):
     def _decode(self, files: list[File], keys: Any) -> decode.Decoded:
         if self.global_rng:
             return decode.augmented(files, keys, self.recipe, self.fn)
+        threads = math.ceil(usable_cpus()) if self.threads == AUTOTUNE else self.threads
         if self.on_gpu:
             device = devices.usable(self.name, self.target)
-            return decode.on_gpu(files, keys, self.recipe, thread_count(self.threads), device)
-        return decode.on_cpu(files, keys, self.recipe, thread_count(self.threads))
+            return decode.on_gpu(files, keys, self.recipe, threads, device)
+        return decode.on_cpu(files, keys, self.recipe, threads)
 
 
 class _Decoding(Pending):

@@ -3,28 +3,14 @@
 import ctypes
 import functools
 import mmap
-import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from torch_poc.core.node import AUTOTUNE
-
 _HUGE_PAGE = 2 << 20
 _madvise = ctypes.PyDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
-
-def thread_count(calls: int) -> int:
-    """For `AUTOTUNE`, all cores; but one in a worker process, whose siblings use the others."""
-    if calls != AUTOTUNE:
-        return calls
-    return 1 if _in_worker() else len(os.sched_getaffinity(0))
-
-
-def _in_worker() -> bool:
-    return multiprocessing.current_process().daemon
 
 
 @functools.cache

@@ -7,8 +7,9 @@ from torch_poc.core.block import EMPTY, Block, Objects
 from torch_poc.core.context import Context
 from torch_poc.core.cursor import Cursor, Relay, State
 from torch_poc.core.errors import Failure, annotate
-from torch_poc.core.node import Node, Step
+from torch_poc.core.node import Step
 from torch_poc.ops.batch import Batch
+from torch_poc.ops.elementwise import Elementwise
 from torch_poc.ops.rows import Piece, joined_rows, row_count
 
 
@@ -19,13 +20,14 @@ class Refill(Step):
     drop_last: bool
 
     @classmethod
-    def of(cls, input: Node) -> "Refill":
-        node = input
-        while isinstance(node, Step) and not isinstance(node, Batch):
+    def of(cls, input: Step) -> "Refill":
+        node = input.input
+        while isinstance(node, Step) and (node.keeps_elements or isinstance(node, Elementwise)):
             node = node.input
-        if not isinstance(node, Batch):
+        if type(node) is not Batch:  # Padded batches differ in width.
             raise ValueError(
-                "ignore_errors(keep_batch_size=True): no batch(n) comes before it. Before batch(n) it is not needed."
+                "ignore_errors(keep_batch_size=True): it must follow batch(n), with only steps such as "
+                "map and decode_image between. Before batch(n) it is not needed."
             )
         return cls(input, node.batch_size, node.drop_last)
 
