@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _SHORTEST_SECONDS = 0.05
 """Shorter epochs are judged several together."""
+_WARM_SECONDS = 1.0
+"""A shorter epoch that had to start persistent workers says nothing of those that follow."""
 
 
 class WorkerCount:
@@ -25,13 +27,18 @@ class WorkerCount:
         self._tuner = Tuner(loader.num_workers, least, MOST_PROCESSES, threads=False)
         self._depth = (loader.prefetch_factor or 2) + 1
         self._load = Load()
+        self._persistent, self._cold = loader.persistent_workers, False
         self._since: float | None = None
         """When the last batch was delivered, or the epoch began. None in an epoch that does not count."""
 
     def for_next_epoch(self, resuming: bool) -> int:
-        if self._load.wall > _SHORTEST_SECONDS:
+        width = self._tuner.width
+        if self._cold and self._load.wall < _WARM_SECONDS:
+            self._load = Load()
+        elif self._load.wall > _SHORTEST_SECONDS:
             self._tuner.observe(self._load)
             self._load = Load()
+        self._cold = self._persistent and self._tuner.width not in (0, width)
         self._since, self._starting = None if resuming else perf_counter(), True
         return self._tuner.width
 

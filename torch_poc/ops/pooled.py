@@ -31,6 +31,8 @@ from torch_poc.runtime.tuning import MOST_PROCESSES, MOST_THREADS, Meter, Tuner,
 from torch_poc.runtime.worker import FAILED, Job
 
 Executor: TypeAlias = Literal["threads", "processes"]
+_LARGEST_TASK = 8192
+
 _tuners: "weakref.WeakKeyDictionary[object, dict[object, Tuner]]" = weakref.WeakKeyDictionary()
 """By dataset or loader, and then by function: what is learnt in one epoch, or on one file, serves the next."""
 os.register_at_fork(after_in_child=_tuners.clear)
@@ -181,7 +183,7 @@ class _PooledCursor(Relay):
         width = self.meter.tuner.width if self.meter else self.step.workers
         while len(self.tasks) < max(1, min(width * self.step.depth, self.affordable)):
             mark = self.input.state()
-            if not (block := self.input.read(self.pacer.size)):
+            if not (block := self.input.read(min(self.pacer.size, _LARGEST_TASK))):
                 return
             self.tasks.append((mark, self.runner.submit(block, width)))
 

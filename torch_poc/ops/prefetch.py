@@ -15,7 +15,7 @@ from torch_poc.core.node import AUTOTUNE, NEUTRAL, Step
 from torch_poc.core.selection import Selection
 from torch_poc.ops.random_map import reseeds_this_process
 from torch_poc.runtime.resources import memory_budget
-from torch_poc.runtime.threads import JOIN_SECONDS
+from torch_poc.runtime.threads import JOIN_SECONDS, work_alone
 
 _FIRST_BLOCKS, _MOST_BLOCKS = 3, 256
 _MOST_DEVICE_BYTES = 256 << 20
@@ -87,6 +87,8 @@ class _PrefetchCursor(Cursor):
         try:
             if self.stream is not None:
                 torch.cuda.set_stream(self.stream)
+            else:  # The training step needs the processors.
+                work_alone()
             while block is None or block:
                 with self.changed:
                     self.changed.wait_for(lambda: self.closed or self._room() > 0)

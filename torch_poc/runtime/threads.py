@@ -1,5 +1,6 @@
 """A pool of threads whose number can change while it runs, which that of `concurrent.futures` cannot."""
 
+import ctypes
 import threading
 import time
 from collections import deque
@@ -7,8 +8,20 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import torch
+
 JOIN_SECONDS = 2.0
 """How long a close waits for a user's function. One that takes longer is left to finish on its own."""
+
+
+def work_alone() -> None:
+    """Keep torch's operators on this thread from starting a team of their own, which would slow every other team.
+
+    `torch.set_num_threads` would change the default of all later threads as well.
+    """
+    torch.get_num_threads()  # Lets torch set this thread up first.
+    if limit := getattr(ctypes.CDLL(None), "omp_set_num_threads", None):
+        limit(1)
 
 
 class ThreadPool:
@@ -33,6 +46,7 @@ class ThreadPool:
         return future
 
     def _work(self) -> None:
+        work_alone()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or (self._tasks and self._running < max(self.width, 1)))
