@@ -76,7 +76,8 @@ class Tuner:
         waits, brief = load.stalled > _CONTENT * load.wall, load.wall < 1
         found = []
         # Handing work over can cost more than the work itself, even if the reader never waits for it.
-        if width and (waits or brief) and work + load.wall - load.stalled < (2.5 if brief else 1.1) * load.wall:
+        hope = 2.5 if brief and load.cpu > load.busy / 8 else 1.1
+        if width and (waits or brief) and work + load.wall - load.stalled < hope * load.wall:
             found.append(0)
         if waits and (used < 0.9 * self._cpus or not width):
             # Workers that mostly wait are multiplied until the reader, or half the processors, would be busy.
