@@ -15,7 +15,8 @@ from torch_poc.core.collate import Allocator, collate, heap
 from torch_poc.core.spec import Spec, torch_dtype
 from torch_poc.ops.indexed import Indexed
 
-_IMMUTABLE = frozenset({str, bytes, int, float, bool, complex, type(None)})
+_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+_IMMUTABLE = _ATOMS | {kind for kind in np.sctypeDict.values() if issubclass(kind, np.number | np.bool_)}
 
 
 def immutable(values: list[Any]) -> bool:
