@@ -58,7 +58,10 @@ def algebra(d: Data, D: Any, source: Any, sequences: Any) -> dict[str, Callable[
     b, part, traced = d.batch, source.take(50_000), D is not tp
     rows, key = source.repeat(), d.key
     one = D.from_tensors(d.rows[0])
-    inner = (lambda n: lambda i: D.range(i, i + n)) if d.small else (lambda n: lambda i: one.repeat(n))
+
+    def inner(n: int) -> Callable[[Any], Any]:
+        return lambda i: D.range(i, i + n) if d.small else one.repeat(n)
+
     return {
         "elements": lambda: rows,
         "from_tensor_slices": lambda: rows.batch(b),
@@ -109,6 +112,7 @@ def ours(d: Data) -> dict[str, Callable[..., Any]]:
 def tf_data(d: Data) -> dict[str, Callable[..., Any]]:
     import tensorflow as tf
 
+    tf.get_logger().setLevel("ERROR")
     b, D = d.batch, tf.data.Dataset
     source = D.from_tensor_slices(d.rows)
     sequences = D.from_generator(lambda: d.sequences, output_signature=tf.TensorSpec([None], tf.int64)).cache()

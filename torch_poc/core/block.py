@@ -62,6 +62,10 @@ class Block(ABC):
     def joined(self, blocks: Sequence[Any]) -> "Block":
         """`blocks` end to end. They are all of this one's kind."""
 
+    def borrowed(self) -> "Objects":
+        """`load`, for a reader that neither changes the elements nor hands them on, so that they need be no copies."""
+        return self.load()
+
     def prepared(self) -> "Block":
         """This block with all the work done that a thread other than the consumer's may do."""
         return self.load()
@@ -71,7 +75,7 @@ class Block(ABC):
 
         A kind of block that can write whole batches without making their elements overrides this.
         """
-        return [self[a:b].load().merged(collate, allocate) for a, b in pairwise(bounds)]
+        return [self[a:b].borrowed().merged(collate, allocate) for a, b in pairwise(bounds)]
 
     def origin(self, position: int) -> str | None:
         """The file and record that an element comes from, where that is known."""

@@ -8,20 +8,22 @@ import numpy as np
 import torch
 
 from torch_poc.core import tree
+from torch_poc.core.copies import gathered
+from torch_poc.core.memory import heap as heap
 from torch_poc.core.spec import torch_dtype
 
 Allocator: TypeAlias = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 """Gives the memory that a batch is written into: the heap, or staging memory on the way to a device."""
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
-
-
-def heap(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+_LARGE_ROW = 4096
 
 
 def collate(values: Sequence[Any], allocate: Allocator, path: tuple[Any, ...] = ()) -> Any:
-    """Leaves stack into tensors if they are numbers, arrays, tensors or lists of numbers, or else gather in a list."""
+    """Leaves stack into tensors if they are numbers, arrays, tensors or lists of numbers, or else gather in a list.
+
+    The batch shares nothing that can be changed with `values`.
+    """
     if (columns := columns_of(values, path)) is None:
         return _stack(values, allocate, path)
     return tree.rebuild(values[0], [collate(column, allocate, (*path, key)) for key, column in columns.items()])
@@ -47,7 +49,7 @@ def columns_of(values: Sequence[Any], path: tuple[Any, ...]) -> dict[Any, list[A
 def stack_tensors(values: Sequence[torch.Tensor], allocate: Allocator) -> torch.Tensor:
     """`torch.stack`, into the allocator's memory where the result is a plain host tensor."""
     first = values[0]
-    plain = allocate is not heap and is_plain(first) and first.is_cpu
+    plain = is_plain(first) and first.is_cpu and (allocate is not heap or first.nbytes >= _LARGE_ROW)
     if plain and all([type(v) is torch.Tensor and v.dtype is first.dtype and not v.requires_grad for v in values]):
         return torch.stack(tuple(values), out=allocate((len(values), *first.shape), first.dtype))
     return torch.stack(tuple(values))
@@ -70,18 +72,18 @@ def _stack(values: Sequence[Any], allocate: Allocator, path: tuple[Any, ...]) ->
         if isinstance(first, torch.Tensor):
             if set(map(type, values)) != {type(first)}:
                 if any(v is None for v in values):
-                    return list(values)
+                    return gathered(values)
                 values = [torch.as_tensor(v) for v in values]
             return stack_tensors(values, allocate)
-        dtype = torch_dtype(first.dtype) if isinstance(first, np.ndarray) and first.nbytes >= 4096 else None
+        dtype = torch_dtype(first.dtype) if isinstance(first, np.ndarray) and first.nbytes >= _LARGE_ROW else None
         if dtype is not None and all(isinstance(v, np.ndarray) and v.dtype == first.dtype for v in values):
             out = allocate((len(values), *first.shape), dtype)
             np.stack(values, out=out.numpy())
             return out
-        return _stack_numbers(values, path) if is_numeric(values) else list(values)
+        return _stack_numbers(values, path) if is_numeric(values) else gathered(values)
     except (ValueError, RuntimeError):
         if any(v is None for v in values):
-            return list(values)
+            return gathered(values)
         _refuse(values, path, "shape", _shape)
         raise
 
@@ -106,7 +108,7 @@ def _stack_numbers(values: Sequence[Any], path: tuple[Any, ...]) -> Any:
         if any(type(v) is int and not -(2**63) <= v < 2**63 for v in exact):
             raise OverflowError(f"cannot stack {tree.field_name(path)}: an integer does not fit in int64.")
     if torch_dtype(array.dtype) is None:
-        return list(values)
+        return gathered(values)
     if array.size == 0 and isinstance(values[0], list):
         array = array.astype(np.int64)
     return torch.from_numpy(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))

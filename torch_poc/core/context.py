@@ -31,6 +31,10 @@ class Run:
     """The labels of the steps with external state that have been opened, those of inner datasets too."""
     ignored: int = 0
     """How many bad elements `ignore_errors` has dropped."""
+    mixtures: dict[str, State] = field(default_factory=dict)
+    """The furthest state that a mixture of named sources has reached, by lane; see `ops.mixture_log`."""
+    turn: int = 0
+    """Rises when the consumer begins to wait for an element, and when it has it: so it is odd while it waits."""
     wrap: Callable[[Node, Cursor], Cursor] | None = None
     """Lets an observer stand between each cursor and its reader."""
 

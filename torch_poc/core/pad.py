@@ -10,6 +10,7 @@ import torch
 
 from torch_poc.core import tree
 from torch_poc.core.collate import Allocator, collate, columns_of, is_numeric
+from torch_poc.core.copies import gathered
 from torch_poc.core.spec import Spec, torch_dtype
 
 
@@ -30,25 +31,15 @@ class Padder:
         if not all(issubclass(kind, torch.Tensor | np.ndarray | list) for kind in kinds):
             return collate(values, allocate, path)
         if not isinstance(values[0], torch.Tensor) and not is_numeric(values):
-            return list(values)
+            return gathered(values)
         rows = _rows(values, kinds)
         shapes = [row.shape for row in rows]
-        shape = self._shape(set(shapes), path)
+        shape = self._shape(distinct := set(shapes), path)
         fill = _at(self.fills, path) or 0
         out, target = _output(rows, (len(rows), *shape), allocate)
         if not (out.is_floating_point() or out.is_complex()) and np.array(fill).astype(_int_dtype(out)) != fill:
             raise ValueError(f"cannot pad {tree.field_name(path)} with {fill}, which is no {out.dtype}.")
-        if len(shape) == 1:
-            target[...] = fill
-            for i, row in enumerate(rows):
-                target[i, : shapes[i][0]] = row
-            return out
-        for i, (row, own) in enumerate(zip(rows, shapes, strict=True)):
-            inside = tuple(map(slice, own))
-            target[(i, *inside)] = row
-            for d in range(len(own)):  # Only the margins, so that large rows are written once.
-                if own[d] < shape[d]:
-                    target[(i, *inside[:d], slice(own[d], None))] = fill
+        _fill(target, rows, shapes, distinct, fill)
         return out
 
     def _check_keys(self, children: Mapping[Any, Any], path: tuple[Any, ...]) -> None:
@@ -78,6 +69,23 @@ class Padder:
             return Spec([count, *[s if w is None else w for s, w in zip(leaf.shape, wanted, strict=True)]], leaf.dtype)
 
         return None if spec is None else tree.unflatten(spec, [padded(*pair) for pair in tree.named_leaves(spec)])
+
+
+def _fill(out: Any, rows: Sequence[Any], shapes: list[Any], distinct: set[Any], fill: Any) -> None:
+    """Write each byte of `out` once."""
+    if isinstance(out, np.ndarray) and out.ndim > 1 and {shape[1:] for shape in distinct} == {out.shape[2:]}:
+        margin = np.full(out.shape[1:], fill, out.dtype)  # Rows and margins lie end to end, so one call does it.
+        margins = {shape: margin[shape[0] :] for shape in distinct}
+        pieces = [*rows, *rows]
+        pieces[::2], pieces[1::2] = rows, map(margins.__getitem__, shapes)
+        np.concatenate(pieces, out=out.reshape(len(out) * len(margin), *out.shape[2:]), casting="unsafe")
+        return
+    for i, (row, shape) in enumerate(zip(rows, shapes, strict=True)):
+        inside = tuple(map(slice, shape))
+        out[(i, *inside)] = row
+        for d, size in enumerate(shape):
+            if size < out.shape[d + 1]:
+                out[(i, *inside[:d], slice(size, None))] = fill
 
 
 def _at(options: Any, path: tuple[Any, ...]) -> Any:

@@ -15,7 +15,7 @@ from torch_poc.core.cursor import BLOCK_ELEMENTS, Cursor, Relay, State, read_ful
 from torch_poc.core.node import INFINITE, UNKNOWN, Step
 
 Combine: TypeAlias = Callable[[list[Any], Allocator], Any]
-"""A built-in, pure way to make one batch of some elements."""
+"""A built-in, pure way to make one batch of some elements. All but `as_list` copy them."""
 
 
 def as_list(items: list[Any], allocate: Allocator) -> list[Any]:
@@ -108,7 +108,8 @@ class Batches(Block):
         bounds = self.bounds.tolist()
         if self.combine is None:
             return Objects.of(self.rows.batches(bounds, allocate))
-        return Objects.of([self.rows[a:b].load().merged(self.combine, allocate) for a, b in pairwise(bounds)])
+        rows = self.rows.load() if self.combine is as_list else self.rows.borrowed()
+        return Objects.of([rows[a:b].merged(self.combine, allocate) for a, b in pairwise(bounds)])
 
     @property
     def nbytes(self) -> int:

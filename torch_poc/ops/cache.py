@@ -1,15 +1,17 @@
 """cache: keeps the first whole pass, and serves later ones from it."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch_poc.core.block import EMPTY, Block, Objects
+from torch_poc.core.block import EMPTY, Block, Index, Objects
+from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.context import Context
-from torch_poc.core.cursor import BLOCK_BYTES, Ahead, Cursor, Loading, Relay, State
+from torch_poc.core.copies import gathered
+from torch_poc.core.cursor import BLOCK_ELEMENTS, Ahead, Cursor, Loading, Relay, State
 from torch_poc.core.node import NEUTRAL, Step
 from torch_poc.ops.cache_file import CacheFile, FileWriter
-from torch_poc.ops.tensors import copied
 
 
 class _Writer(Protocol):
@@ -71,7 +73,7 @@ class _MemoryWriter:
         self.memory, self.results = memory, list[Any]()
 
     def add(self, results: list[Any]) -> None:
-        self.results += copied(results)
+        self.results += gathered(results)
 
     def finish(self) -> None:
         self.memory.results = self.results
@@ -84,12 +86,40 @@ class _InMemory:
     def __init__(self, results: list[Any]) -> None:
         self.results, self.length = results, len(results)
 
-    def read(self, start: int, n: int) -> list[Any]:
-        n = min(n, BLOCK_BYTES // (Objects(self.results[start : start + 1]).nbytes + 1) + 1)
-        return copied(self.results[start : start + n])  # type: ignore[no-any-return]
+    def read(self, start: int, n: int) -> Block:
+        return _Kept(Objects.of(self.results[start : start + min(n, BLOCK_ELEMENTS)]))
 
     def close(self) -> None:
         pass
+
+
+class _Kept(Block):
+    """The cache's own elements, which are copied as they are loaded."""
+
+    def __init__(self, originals: Objects) -> None:
+        self.originals, self.failures = originals, originals.failures
+
+    def __len__(self) -> int:
+        return len(self.originals)
+
+    def __getitem__(self, index: Index) -> "_Kept":
+        return _Kept(self.originals[index])
+
+    def load(self, allocate: Allocator = heap) -> Objects:
+        return Objects(gathered(self.originals.items), self.failures)
+
+    def borrowed(self) -> Objects:
+        return self.originals
+
+    @property
+    def nbytes(self) -> int:
+        return self.originals.nbytes
+
+    def joined(self, blocks: Sequence["_Kept"]) -> "_Kept":
+        return _Kept(EMPTY.joined([block.originals for block in blocks]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.originals.__reduce__()
 
 
 class _Filling(Relay):
@@ -141,9 +171,9 @@ class _Serving(Cursor):
     def read(self, n: int) -> Block:
         if self.count >= self.kept.length:
             return EMPTY
-        results = self.kept.read(self.count, n)
-        self.count += len(results)
-        return Objects.of(results)
+        block = self.kept.read(self.count, n)
+        self.count += len(block)
+        return block
 
     def skip(self, n: int) -> int:
         n = max(0, min(n, self.kept.length - self.count))

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
+from torch_poc.core.block import Objects
 from torch_poc.core.errors import DataError
 from torch_poc.runtime import parcel
 
@@ -108,11 +109,11 @@ class CacheFile:
                 return data
         raise DataError(f"cache: {self.file.name} is damaged before byte {stop}. Delete it, and it is written again.")
 
-    def read(self, start: int, n: int) -> list[Any]:
+    def read(self, start: int, n: int) -> Objects:
         if (i := bisect_right(self.firsts, start) - 1) != self.number:
             data = self._checked(self.offsets[i], self.offsets[i + 1], self.checksums[i])
             self.number, self.chunk = i, parcel.loads(data, ())
-        return self.chunk[start - self.firsts[i] : start - self.firsts[i] + n]
+        return Objects.of(self.chunk[start - self.firsts[i] : start - self.firsts[i] + n])
 
     def close(self) -> None:
         self.file.close()

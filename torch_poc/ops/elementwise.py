@@ -1,5 +1,7 @@
 """The base of steps that turn each element into one, and keep nothing between elements."""
 
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -23,6 +25,7 @@ from torch_poc.runtime.devices import FORK_ADVICE
 MOST_CALLS = 2048
 """A function's largest block. It bounds the surprise when cheap, small results turn slow or large."""
 _UNWATCHED = nullcontext()
+_turns: "weakref.WeakKeyDictionary[Elementwise, threading.Lock]" = weakref.WeakKeyDictionary()
 
 
 def collect(results: Iterator[Any], count: int, where: Callable[[int], str]) -> Objects:
@@ -93,6 +96,8 @@ class Elementwise(Step):
     output_spec: Any = field(default=None, kw_only=True, metadata=NEUTRAL)
     _lazy: bool = field(default=False, kw_only=True, metadata=NEUTRAL)
     """Whether it hands on blocks that are yet to be computed, for a pool further down."""
+    _alone: bool = field(default=False, kw_only=True, metadata=NEUTRAL)
+    """Whether the threads of a pool further down must take turns at it."""
 
     def calls(self, items: list[Any], positions: Indices, seed: int) -> Iterator[Any]:
         """A `map` object that gives the result for each item."""
@@ -190,7 +195,7 @@ class Pending(Block):
             return describe(step, self.input, i if isinstance(places, slice) else places[i], positions[i])
 
         results, check = step.calls(items, positions, self.seed), checker(step.name, step.output_spec)
-        with step.surroundings():
+        with _turns.setdefault(step, threading.Lock()) if step._alone else _UNWATCHED, step.surroundings():
             return collect(results if check is None else map(check, results), len(items), where)
 
     def _salvaged(self, salvage: Callable[[], Any], place: int) -> Any:

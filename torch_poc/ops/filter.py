@@ -47,6 +47,10 @@ class Judge(Elementwise):
     neutral = True
     predicate: Callable[[Any], Any]
 
+    @property
+    def user_function(self) -> object:
+        return self.predicate
+
     def calls(self, items: list[Any], positions: Indices, seed: int) -> Iterator[Any]:
         return map(lambda item: (item,) if self.predicate(item) else (), items)  # noqa: C417
 

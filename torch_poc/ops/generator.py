@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch_poc.core import plain
 from torch_poc.core.block import EMPTY, Block, Objects
 from torch_poc.core.context import Context
+from torch_poc.core.copies import copied
 from torch_poc.core.cursor import Cursor, Pacer, State
 from torch_poc.core.errors import CheckpointError, Failure, annotate
 from torch_poc.core.node import NEUTRAL, Node
 from torch_poc.ops.elementwise import MOST_CALLS, call_each, checker, watching
-from torch_poc.ops.tensors import copied
 
 _readers: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
 """A torchdata node is its own iterator, and so belongs to the cursor that reset it last."""
@@ -55,13 +55,14 @@ class _GeneratorCursor(Cursor):
         self.step, self.ctx, self.count, self.ended = step, ctx, count, ended
         self.origin = origin
         """A torchdata node's own state at the start of this pass, which decides its epoch."""
+        self.in_workers = ctx.run.replicated and getattr(get_worker_info(), "num_workers", 1) > 1
         self.iterator: Iterator[Any] | None = None
         self.token, self.pacer = object(), Pacer()
 
     def _start(self) -> Iterator[Any]:
         source = self.step.generator
         source = source(*self.step.args) if isinstance(source, type) or not hasattr(source, "__iter__") else source
-        if self.ctx.run.replicated and (is_node(source) or isinstance(source, IterableDataset | DataLoader)):
+        if self.in_workers and (is_node(source) or isinstance(source, IterableDataset | DataLoader)):
             raise _may_shard(self.step, f"a {type(source).__name__} may shard itself")
         if is_node(source):
             source.reset(plain.decode(self.origin))
@@ -80,7 +81,7 @@ class _GeneratorCursor(Cursor):
             return EMPTY
         step, items, start = self.step, list[Any](), perf_counter()
         n, first = min(n, self.pacer.size, MOST_CALLS), self.iterator is None
-        with watching(self.ctx, step, step.generator), _unsharded(step) if first and self.ctx.run.replicated else _FREE:
+        with watching(self.ctx, step, step.generator), _unsharded(step) if first and self.in_workers else _FREE:
             if self.iterator is None:
                 self.iterator = self._start()
             if is_node(self.iterator) and _readers[self.iterator] is not self.token:
@@ -127,5 +128,5 @@ def _unsharded(step: Node) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(before)
-    if asked and get_worker_info() is not None:
+    if asked:
         raise _may_shard(step, "it calls get_worker_info, and so may shard itself")

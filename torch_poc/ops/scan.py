@@ -9,10 +9,10 @@ from typing import Any
 from torch_poc.core import plain
 from torch_poc.core.block import Block
 from torch_poc.core.context import Context
+from torch_poc.core.copies import copied
 from torch_poc.core.cursor import Cursor, Pacer, Relay, State
 from torch_poc.core.node import NEUTRAL, Step
 from torch_poc.ops.elementwise import MOST_CALLS, call_each, checker, watching
-from torch_poc.ops.tensors import copied
 
 
 @dataclass(frozen=True, eq=False, repr=False)

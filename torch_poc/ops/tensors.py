@@ -12,32 +12,9 @@ import torch
 from torch_poc.core import tree
 from torch_poc.core.block import Block, Index, Indices, Objects
 from torch_poc.core.collate import Allocator, collate, heap
+from torch_poc.core.copies import gathered, immutable
 from torch_poc.core.spec import Spec, torch_dtype
 from torch_poc.ops.indexed import Indexed
-
-_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
-_IMMUTABLE = _ATOMS | {kind for kind in np.sctypeDict.values() if issubclass(kind, np.number | np.bool_)}
-
-
-def immutable(values: list[Any]) -> bool:
-    return set(map(type, values)) <= _IMMUTABLE
-
-
-def copied(value: Any) -> Any:
-    """A value that can be changed in place without changing the original's arrays, lists or trees."""
-    if type(value) in _IMMUTABLE:
-        return value
-    if isinstance(value, np.ndarray):
-        return value.copy("K")
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
-    if type(value) is bytearray or type(value) is set:
-        return value.copy()
-    if type(value) is list:
-        return list(value) if immutable(value) else list(map(copied, value))
-    return tree.map_leaves(copied, value) if tree.is_branch(type(value)) else value
 
 
 class _Column:
@@ -47,17 +24,21 @@ class _Column:
         self.values = values
         self.row_nbytes = tree.nbytes(values[0]) if len(values) else 0
 
+    def borrowed(self, positions: Indices) -> list[Any]:
+        values = self.values
+        return [values[i] for i in positions.tolist()]
+
     def rows(self, positions: Indices) -> list[Any]:
-        return copied([self.values[i] for i in positions.tolist()])  # type: ignore[no-any-return]
+        return gathered(self.borrowed(positions))
 
     def stacked(self, positions: Indices, allocate: Allocator) -> Any:
-        return collate(self.rows(positions), allocate)
+        return collate(self.borrowed(positions), allocate)
 
     def spec(self) -> Any:
         if any(map(tree.is_branch, set(map(type, self.values)))):
             return None
         flat = {type(value): value for value in self.values}
-        values = flat.values() if flat.keys() <= _IMMUTABLE else self.values
+        values = flat.values() if immutable(flat.values()) else self.values
         return functools.reduce(Spec.merge, map(Spec.of, values)) if flat else Spec()
 
 
@@ -77,6 +58,19 @@ class _ArrayColumn(_TensorColumn):
         self.tensors = tensors
         self.dtype = torch_dtype(values.dtype) or torch.float64
 
+    @functools.cached_property
+    def table(self) -> torch.Tensor | None:
+        """Each row's bytes, where torch can address them."""
+        values = self.values
+        usable = values.flags.c_contiguous and values.flags.writeable and values.dtype.isnative
+        return torch.from_numpy(values.reshape(len(values), -1).view(np.uint8)) if usable else None
+
+    def borrowed(self, positions: Indices) -> list[Any]:
+        if self.values.ndim == 1 and not self.tensors:
+            return self.rows(positions)
+        rows = [self.values[i, ...] for i in positions.tolist()]
+        return list(map(torch.from_numpy, rows)) if self.tensors else rows
+
     def rows(self, positions: Indices) -> list[Any]:
         if self.tensors:
             return [torch.from_numpy(self.values[i, ...].copy()) for i in positions.tolist()]
@@ -91,7 +85,9 @@ class _ArrayColumn(_TensorColumn):
         if allocate is heap and values.dtype.isnative and len(positions) * self.row_nbytes < 1 << 16:
             return torch.from_numpy(np.ascontiguousarray(values[positions]))
         out = allocate((len(positions), *values.shape[1:]), self.dtype)
-        if values.flags.c_contiguous and values.dtype.isnative:
+        if self.row_nbytes >= 1 << 16 and self.table is not None:  # torch copies on several threads.
+            torch.index_select(self.table, 0, torch.from_numpy(positions), out=out.view(len(out), -1).view(torch.uint8))
+        elif values.flags.c_contiguous and values.dtype.isnative:
             values.take(positions, 0, out.numpy(), "clip")  # Any other mode copies twice.
         else:
             out.numpy()[...] = values[positions]
@@ -185,6 +181,10 @@ class Rows(Block):
 
     def load(self, allocate: Allocator = heap) -> Objects:
         columns = [column.rows(self.positions) for column in self.source.columns]
+        return Objects(tree.assemble(self.source.table(), columns))
+
+    def borrowed(self) -> Objects:
+        columns = [column.borrowed(self.positions) for column in self.source.columns]
         return Objects(tree.assemble(self.source.table(), columns))
 
     @property

@@ -7,11 +7,11 @@ import numpy as np
 
 from torch_poc.core.block import EMPTY, Block, Objects
 from torch_poc.core.context import Context
+from torch_poc.core.copies import gathered, immutable
 from torch_poc.core.cursor import BLOCK_ELEMENTS, Cursor, Loading, Lookahead, Relay, State
 from torch_poc.core.node import Step
 from torch_poc.core.spec import Spec
 from torch_poc.ops.batch import as_list
-from torch_poc.ops.tensors import copied, immutable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +61,7 @@ class _WindowCursor(Relay):
         else:
             windows = [items[i : i + span : stride] for i in starts]
         if shift < span and not immutable(items):  # Or a change to one window would show in the next.
-            windows = copied(windows)
+            windows = gathered(windows)
         return Objects.of(windows)
 
     def state(self) -> State:
