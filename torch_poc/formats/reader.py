@@ -10,13 +10,10 @@ from torch_poc.core.block import EMPTY, Block, failed
 from torch_poc.core.context import Context
 from torch_poc.core.cursor import Cursor, Overflow, State
 from torch_poc.core.errors import DataError, Failure, annotate
-from torch_poc.core.node import Node
+from torch_poc.core.node import SECRET, Node
 from torch_poc.storage import File, PathLike, codecs
 
-SECRET = {"neutral": True, "secret": True}
-"""Metadata of a field that may hold credentials."""
-
-Runs: TypeAlias = Generator[tuple[Block, int], None, None]
+Runs: TypeAlias = Generator[tuple[Block, State], None, None]
 R = TypeVar("R", bound="Reader")
 
 

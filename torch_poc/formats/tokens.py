@@ -1,5 +1,6 @@
 """read_tokens: fixed-length windows of a file of token ids, raw or `.npy`."""
 
+import math
 import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -12,29 +13,47 @@ import torch
 
 from torch_poc.core.block import Block, Index, Indices, Objects, join_tables
 from torch_poc.core.collate import Allocator, heap
+from torch_poc.core.context import Context
+from torch_poc.core.cursor import Cursor, State
 from torch_poc.core.errors import DataError, Failure
+from torch_poc.core.selection import Selection
 from torch_poc.core.spec import Spec
 from torch_poc.formats.descriptors import MOST_OPEN, LocalFile
+from torch_poc.formats.npy import npy_layout
+from torch_poc.formats.reader import FileSource
+from torch_poc.formats.remote_tokens import RemoteWindows
 from torch_poc.native import ops
 from torch_poc.ops.indexed import Indexed
+from torch_poc.storage import File, codecs, is_url
+
+_HEADER_BYTES = 4096
 
 
-def _layout(path: str, dtype: Any) -> tuple[int, int, np.dtype[Any]]:
-    """The file's size, its header's size, and its tokens' dtype."""
-    with open(path, "rb", buffering=0) as file:
-        size, start = os.fstat(file.fileno()).st_size, 0
-        if file.read(6) == np.lib.format.MAGIC_PREFIX or path.lower().endswith(".npy"):
-            try:
-                array = np.lib.format.open_memmap(path, mode="r")
-            except (ValueError, EOFError) as error:
-                raise DataError(f"read_tokens: {path} is not a whole .npy file of numbers: {error}") from error
-            if not array.flags.c_contiguous:
-                raise DataError(f"read_tokens: {path} is in Fortran order. Save np.ascontiguousarray(tokens).")
-            if dtype is not None and dtype != array.dtype:
-                raise DataError(f"read_tokens: {path} holds {array.dtype}, not {dtype}. Leave dtype out for .npy.")
-            dtype, start = array.dtype, array.offset
-            if start + array.nbytes != size:
-                raise DataError(f"read_tokens: {path} has {size - start - array.nbytes} bytes after its array.")
+def token_dtype(dtype: Any) -> np.dtype[Any]:
+    return np.dtype(str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype)
+
+
+def _layout(file: File, dtype: Any) -> tuple[int, np.dtype[Any]]:
+    """The size of the file's header, and its tokens' dtype."""
+    path, size, start = file.path, file.size, 0
+    if codecs.named_by(file.name):
+        raise DataError(f"read_tokens: {path} is compressed, but windows are read at random places. Decompress it.")
+    with file.open() as source:
+        head = source.read(_HEADER_BYTES) or b""
+    if head.startswith(np.lib.format.MAGIC_PREFIX) or file.name.lower().endswith(".npy"):
+        try:
+            start, shape, fortran, stored = npy_layout(head)
+        except ValueError as error:
+            raise DataError(f"read_tokens: {path} is not a whole .npy file of numbers: {error}") from error
+        if fortran and sum(n > 1 for n in shape) > 1:
+            raise DataError(f"read_tokens: {path} is in Fortran order. Save np.ascontiguousarray(tokens).")
+        if dtype is not None and dtype != stored:
+            raise DataError(f"read_tokens: {path} holds {stored}, not {dtype}. Leave dtype out for .npy.")
+        dtype = stored
+        if (extra := size - start - math.prod(shape) * dtype.itemsize) < 0 or dtype.hasobject:
+            raise DataError(f"read_tokens: {path} is not a whole .npy file of numbers: it is cut off, or pickled.")
+        if extra:
+            raise DataError(f"read_tokens: {path} has {extra} bytes after its array.")
     dtype = np.dtype("uint16") if dtype is None else dtype
     if dtype.kind not in "iu" or not dtype.isnative:
         raise DataError(f"read_tokens: tokens are little-endian integers, but {path} is to be read as {dtype.str}.")
@@ -43,27 +62,24 @@ def _layout(path: str, dtype: Any) -> tuple[int, int, np.dtype[Any]]:
             f"read_tokens: {path} has {size} bytes, which is no multiple of the {dtype.itemsize} of a {dtype} token. "
             "It is cut off, or dtype is wrong."
         )
-    return size, start, dtype
+    return start, dtype
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ReadTokens(Indexed):
+class ReadTokens(FileSource, Indexed):
     name = "read_tokens"
-    path: str
     length: int
     stride: int
     dtype: str
-    size: int
     header: int
 
     @classmethod
-    def of(cls, path: str, length: int, stride: int, dtype: Any) -> "ReadTokens":
-        dtype = None if dtype is None else np.dtype(str(dtype)[6:] if isinstance(dtype, torch.dtype) else dtype)
-        size, header, dtype = _layout(path, dtype)
-        return cls(os.path.abspath(path), length, stride, dtype.name, size, header)
+    def of(cls, file: File, length: int, stride: int, dtype: Any) -> "ReadTokens":
+        header, dtype = _layout(file, None if dtype is None else token_dtype(dtype))
+        return cls(file.path, file.size, length, stride, dtype.name, header, access=file.access)
 
     @cached_property
-    def file(self) -> LocalFile:
+    def local(self) -> LocalFile:
         return LocalFile(self.path, self.size)
 
     @cached_property
@@ -76,18 +92,23 @@ class ReadTokens(Indexed):
     def spec(self) -> Spec:
         return Spec((self.length,), torch.int64)
 
-    def identity(self) -> dict[str, str]:
-        return {**super().identity(), "path": os.path.basename(self.path)}
-
     def label(self) -> str:
         return f"read_tokens({self.path!r}, {self.length})"
 
+    def offsets(self, positions: Indices) -> Indices:
+        return positions * (self.stride * self.width) + self.header
+
+    def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
+        if is_url(self.path):
+            return RemoteWindows(self, selection, state or 0)
+        return super().select(ctx, state, selection)
+
     def gather(self, positions: Indices) -> Block:
-        offsets = positions * (self.stride * self.width) + self.header
+        offsets = self.offsets(positions)
         if len(positions) > 1 and positions[-1] - positions[0] == len(positions) - 1:
             # A shuffle reads these later and out of order. Until then the system can fetch them in one sweep.
-            self.file.will_need(int(offsets[0]), int(offsets[-1] - offsets[0]) + self.length * self.width)
-        return Windows([self.file], np.zeros(len(positions), np.int64), offsets, self.length, self.dtype)
+            self.local.will_need(int(offsets[0]), int(offsets[-1] - offsets[0]) + self.length * self.width)
+        return Windows([self.local], np.zeros(len(positions), np.int64), offsets, self.length, self.dtype)
 
 
 class Windows(Block):

@@ -1,37 +1,52 @@
-"""list_files: the paths that match a pattern, sorted."""
+"""list_files: the paths and URLs that match a pattern, sorted."""
 
-import glob
 import hashlib
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from torch_poc.core.block import Block, Indices, Objects
+from torch_poc.core.context import Context
+from torch_poc.core.cursor import Cursor, State
+from torch_poc.core.node import NEUTRAL, SECRET
+from torch_poc.core.selection import Selection
 from torch_poc.core.spec import Spec
-from torch_poc.ops.indexed import Indexed
-
-
-def find(patterns: "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]") -> dict[str, int]:
-    """The size of each matching file, by path."""
-    sizes = {}
-    for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
-        pattern = os.path.expanduser(pattern)
-        paths = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))
-        found = {path: os.path.getsize(path) for path in paths if not os.path.isdir(path)}
-        if not found:
-            hint = f" It is a directory: try {os.path.join(pattern, '*')!r}." if os.path.isdir(pattern) else ""
-            raise FileNotFoundError(f"list_files: no file matches {pattern!r}.{hint}")
-        sizes.update(found)
-    if not sizes:
-        raise FileNotFoundError("list_files: the list of patterns is empty.")
-    return dict(sorted(sizes.items()))
+from torch_poc.ops.indexed import Indexed, IndexedCursor
+from torch_poc.storage import PathLike, is_url, redact
+from torch_poc.storage.cache import Cache
+from torch_poc.storage.listing import Lookahead, Url, find
+from torch_poc.storage.urls import without_query
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ListFiles(Indexed):
     name = "list_files"
     paths: list[str]
+    """With their credentials hidden."""
     sizes: list[int]
+    cache: Cache | None = field(default=None, metadata=NEUTRAL)
+    urls: list[str] | None = field(default=None, metadata=SECRET)
+    """The paths as they were given."""
+    storage_options: dict[str, Any] | None = field(default=None, metadata=SECRET)
+
+    @classmethod
+    def of(
+        cls,
+        patterns: "PathLike | Iterable[PathLike]",
+        options: Mapping[str, Any] | None,
+        cache_dir: "PathLike | None",
+        cache_bytes: int,
+    ) -> "ListFiles":
+        sizes: dict[str, int] = {}
+        for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
+            sizes.update(find(os.fspath(pattern), options or {}))
+        if not sizes:
+            raise FileNotFoundError("list_files: the list of patterns is empty.")
+        urls = sorted(sizes)
+        cache = None if cache_dir is None else Cache(os.path.abspath(os.path.expanduser(cache_dir)), cache_bytes)
+        return cls(list(map(redact, urls)), [sizes[url] for url in urls], cache, urls, dict(options or {}))
 
     def cardinality(self) -> int:
         return len(self.paths)
@@ -39,15 +54,52 @@ class ListFiles(Indexed):
     def spec(self) -> Spec:
         return Spec((), str)
 
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(map(is_url, self.paths))
+
+    def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
+        kind = _RemoteCursor if self.is_remote else IndexedCursor
+        return kind(self.gather, selection, selection.count(len(self.paths)), state or 0)
+
     def gather(self, positions: Indices) -> Block:
-        return Objects([self.paths[i] for i in positions.tolist()])
+        paths = [(self.urls or self.paths)[i] for i in positions.tolist()]
+        if self.is_remote:
+            paths = [Url.of(path, self.storage_options, self.cache) if is_url(path) else path for path in paths]
+        return Objects(paths)
 
     def identity(self) -> dict[str, str]:
         """Relative names and sizes, so that a checkpoint survives a move of the data."""
-        root = len(os.path.commonprefix(self.paths).rpartition("/")[0])  # noqa: RUF071
-        names = [path[root:].lstrip("/") for path in self.paths]
+        paths = list(map(without_query, self.paths))
+        root = len(os.path.commonprefix(paths).rpartition("/")[0])  # noqa: RUF071
+        names = [path[root:].lstrip("/") for path in paths]
         digest = hashlib.blake2b(repr((names, self.sizes)).encode(), digest_size=8).hexdigest()
-        return {"files": f"{len(names)} files of {sum(self.sizes)} bytes in all ({digest})"}
+        total = f" of {sum(self.sizes)} bytes in all" if min(self.sizes) >= 0 else ""
+        return {"files": f"{len(names)} files{total} ({digest})"}
 
     def label(self) -> str:
         return f"list_files({len(self.paths)} files from {self.paths[0]!r})"
+
+
+class _RemoteCursor(IndexedCursor):
+    """Tells each URL which come after it."""
+
+    @cached_property
+    def lookahead(self) -> Lookahead:
+        gather, selection, size = self.gather, self.selection, self.size
+
+        def urls(first: int, count: int) -> list[str]:
+            count = min(count, size - first)
+            return gather(selection.indices(first, count)).load().items if count > 0 else []
+
+        return Lookahead(urls)
+
+    def read(self, n: int) -> Block:
+        first, block = self.position, super().read(n).load()
+        for position, url in enumerate(block.items, first):
+            if isinstance(url, Url):
+                url.turn = self.lookahead, position
+        return block
+
+    def close(self) -> None:
+        self.lookahead.close()

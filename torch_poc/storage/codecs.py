@@ -38,17 +38,15 @@ class _Inflater:
         return piece
 
 
-def _zstd() -> Any:
-    module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-    zstd = require(module, "zstd", "reading zstd")
-    # Files made with `zstd --long=31`, as large text dumps are, need a window that the default refuses.
-    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+def zstd() -> Any:
+    return require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "zstd", "zstd compression")
 
 
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: _Inflater(31),
     "zlib": lambda: _Inflater(15),
-    "zstd": _zstd,
+    # Files made with `zstd --long=31`, as large text dumps are, need a window that the default refuses.
+    "zstd": lambda: zstd().ZstdDecompressor(options={zstd().DecompressionParameter.window_log_max: 31}),
     "xz": lambda: import_module("lzma").LZMADecompressor(),
     "bz2": lambda: import_module("bz2").BZ2Decompressor(),
 }

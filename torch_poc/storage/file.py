@@ -7,8 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from torch_poc.core.node import SECRET
 from torch_poc.storage import codecs
+from torch_poc.storage.download import Download
+from torch_poc.storage.listing import Url
+from torch_poc.storage.remote import Remote
 from torch_poc.storage.streams import Local, Pieces, Seekable
+from torch_poc.storage.urls import is_url, local_path, redact, without_query
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
@@ -18,12 +23,16 @@ class File:
     path: str
     """An absolute path, or a URL with its credentials hidden."""
     size: int
-    access: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    access: dict[str, Any] | None = field(default=None, repr=False, compare=False, metadata=SECRET)
     """What else it takes to reach a remote file. It is secret."""
 
     @classmethod
     def of(cls, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> "File":
-        path = os.path.abspath(os.path.expanduser(path))
+        if (local := local_path(path := os.fspath(path))) is None:
+            url = Url.of(path, storage_options)
+            access = {"url": url.plain, "options": url.options, "cache": url.cache, "status": (found := url.status())}
+            return cls(redact(url.plain), found.size, access)
+        path = os.path.abspath(local)
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(f"{path} is a directory. Use list_files({f'{path}/*'!r}) and interleave.")
@@ -34,7 +43,7 @@ class File:
     @property
     def name(self) -> str:
         """The last part of the path."""
-        return (self.path.partition("?")[0] if self.path.startswith("http") else self.path).rpartition("/")[2]
+        return without_query(self.path).rpartition("/")[2]
 
     @property
     def identity(self) -> dict[str, str]:
@@ -43,7 +52,11 @@ class File:
 
     def open(self, *, sequential: bool = False) -> Seekable:
         """The stored bytes. A remote file is fetched ahead of need if it is to be read in sequence."""
-        return Local(self.path, self.size)
+        if not is_url(self.path):
+            return Local(self.path, self.size)
+        if self.access is None:  # It has come through a graph.
+            return Download(self.path, {}, None, Remote(self.path, {}).status()._replace(size=self.size), sequential)
+        return Download(**self.access, sequential=sequential)
 
     def stream(
         self,
@@ -57,6 +70,9 @@ class File:
             compression: A codec's name, None for a plain file, or "auto".
             detect: For "auto": tells the codec from the file's name and first bytes.
         """
+        if compression == "auto" and offset:  # Nothing is to be fetched ahead at the start.
+            with self.open() as source:
+                compression = detect(self.name, source.read(codecs.HEAD_BYTES) or b"")
         source = self.open(sequential=True)
         try:
             if compression == "auto":
@@ -70,5 +86,11 @@ class File:
 
 def read_bytes(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> bytes:
     """A whole file, as it is stored."""
-    with open(os.path.expanduser(path), "rb", buffering=0) as file:
-        return file.readall()
+    if (local := local_path(path := os.fspath(path))) is not None:
+        with open(local, "rb", buffering=0) as file:
+            return file.readall()
+    url = Url.of(path, storage_options)
+    if url.cache is None:
+        return Remote(url.plain, url.options).whole()
+    with File.of(url).open() as stored:
+        return stored.readall()

@@ -1,5 +1,6 @@
 """Tells URLs from paths, and hides the credentials that a URL may hold."""
 
+import os
 import re
 
 HIDDEN = "***"
@@ -17,3 +18,17 @@ def is_url(path: str) -> bool:
 def redact(text: str) -> str:
     """`text` with the user, password and query of each URL in it hidden. A signed URL's secret is in its query."""
     return _QUERY.sub(rf"\1{HIDDEN}", _USER.sub(f"{HIDDEN}@", text)) if "://" in text else text
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def local_path(path: str) -> str | None:
+    """The path on this machine that `path` names; None for a remote file."""
+    path = path.removeprefix("file://")
+    return None if is_url(path) else os.path.expanduser(path)
+
+
+def without_query(path: str) -> str:
+    return path.partition("?")[0] if is_http(path) else path

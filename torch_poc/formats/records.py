@@ -1,0 +1,122 @@
+"""Records: references to runs of bytes in read buffers, so that order operators move rows of numbers."""
+
+import copy
+import ctypes
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torch_poc.core.block import Block, Index, Indices, Objects
+from torch_poc.core.collate import Allocator, heap
+from torch_poc.formats.reader import place
+from torch_poc.native import ops
+
+ADDRESS, SIZE, FILE, NUMBER, OFFSET = range(5)
+R = TypeVar("R", bound="Records")
+
+_MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)
+"""A slice of this is a copy of the bytes between two addresses."""
+_GATHERED_SHARE, _SLICED_SHARE = 2, 32
+"""How many times its own bytes a block may keep alive. Slices mostly leave one after another, and so get more."""
+
+
+def bytes_in(spans: Indices) -> list[bytes]:
+    """The bytes at each row's address and size. Their buffers must be alive."""
+    starts = spans[:, ADDRESS]
+    return [_MEMORY[a:b] for a, b in zip(starts.tolist(), (starts + spans[:, SIZE]).tolist(), strict=True)]
+
+
+def gather(spans: Indices, out: torch.Tensor | None = None) -> torch.Tensor:
+    """The same bytes, end to end."""
+    out = torch.from_numpy(np.empty(spans[:, SIZE].sum(), np.uint8)) if out is None else out
+    ops.gather_spans.default(out, torch.from_numpy(np.ascontiguousarray(spans)))
+    return out
+
+
+class Records(Block):
+    """Gives `bytes`. A subclass may load them as something else; its own attributes belong in its `kind`.
+
+    Attributes:
+        rows: For each record its address and size, its file's key, and its number and offset in that file.
+        buffers: The memory that the rows point into, by address.
+        files: The paths, by key.
+    """
+
+    def __init__(self, rows: Indices, buffers: Mapping[int, NDArray[np.uint8]], files: Mapping[int, str]) -> None:
+        self.rows, self.buffers, self.files = rows, buffers, files
+
+    @classmethod
+    def of(cls: type[R], items: Sequence[bytes]) -> R:
+        """Records that come from no file."""
+        rows = np.zeros((len(items), 5), np.int64)
+        rows[:, SIZE] = list(map(len, items))
+        return cls(rows, {}, {})._packed(np.frombuffer(b"".join(items), np.uint8))
+
+    def _with(self: R, rows: Indices, buffers: Mapping[int, Any], files: Mapping[int, str]) -> R:
+        block = object.__new__(type(self))
+        vars(block).update(vars(self), rows=rows, buffers=buffers, files=files)
+        return block
+
+    def _packed(self: R, data: NDArray[np.uint8]) -> R:
+        """These records in `data`, which holds them end to end. The rows must be this block's alone."""
+        rows, address = self.rows, data.__array_interface__["data"][0]
+        rows[:, ADDRESS] = rows[:, SIZE].cumsum() - rows[:, SIZE] + address
+        self.buffers = {address: data}
+        return self
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self: R, index: Index) -> R:
+        sliced = isinstance(index, slice)
+        rows = self.rows[index] if isinstance(index, slice) else self.rows.take(index, axis=0)
+        block = self._with(rows, self.buffers, self.files)
+        most = block.nbytes * (_SLICED_SHARE if sliced else _GATHERED_SHARE)
+        if len(block.buffers) > 1 and _held(block.buffers.values()) > most:
+            starts = np.array(sorted(block.buffers))
+            used = starts[np.flatnonzero(np.bincount(starts.searchsorted(rows[:, ADDRESS], "right") - 1))]
+            block.buffers = {address: self.buffers[address] for address in used.tolist()}
+        if _held(block.buffers.values()) > most:
+            block.rows = rows.copy() if sliced else rows
+            block._packed(gather(rows).numpy())
+        return block
+
+    def joined(self: R, blocks: Sequence[R]) -> R:
+        buffers = _united([block.buffers for block in blocks])
+        return self._with(np.concatenate([b.rows for b in blocks]), buffers, _united([b.files for b in blocks]))
+
+    def load(self, allocate: Allocator = heap) -> Objects:
+        return Objects(bytes_in(self.rows))
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.rows[:, SIZE].sum()) + self.rows.nbytes
+
+    def origin(self, position: int) -> str | None:
+        file, number, offset = self.rows[position, FILE:].tolist()
+        return place(self.files[file], number, offset) if file in self.files else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        files = {key: self.files[key] for key in np.unique(self.rows[:, FILE]).tolist() if key in self.files}
+        attributes = {**vars(self), "buffers": {}, "files": files}
+        return _revive, (type(self), attributes, gather(self.rows).numpy())
+
+
+def _revive(kind: type[R], attributes: dict[str, Any], data: NDArray[np.uint8]) -> R:
+    block = object.__new__(kind)
+    vars(block).update(attributes, rows=copy.copy(attributes["rows"]))
+    return block._packed(data)
+
+
+def _held(buffers: Iterable[NDArray[np.uint8]]) -> int:
+    return sum(map(len, buffers))
+
+
+def _united(tables: Sequence[Mapping[int, Any]]) -> Mapping[int, Any]:
+    united: dict[int, Any] = {}
+    for table in {id(table): table for table in tables}.values():
+        united.update(table)
+    return united
