@@ -34,6 +34,15 @@ def test_to_without_a_gpu_keeps_the_stream():
         next(iter(ds.to("cuda:99")))
 
 
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_element_that_cannot_be_moved_fails_alone(device):
+    class Stuck:
+        def to(self, device):
+            raise NotImplementedError
+
+    assert check_resume(tp.from_sequence([1, 2, Stuck(), 4]).to(device)) == [1, 2, Raised(NotImplementedError), 4]
+
+
 @pytest.mark.gpu
 def test_the_main_job_resumes_on_the_gpu(tmp_path):
     np.arange(4000, dtype=np.uint16).tofile(tmp_path / "a.bin")

@@ -1,7 +1,7 @@
 """Where a loader's batches go: to a device, into page-locked memory, or nowhere."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,9 +16,9 @@ from torch_poc.runtime.transfer import Arrival, Transfer, transfer_to
 
 class _Stay(Transfer):
     def __init__(self) -> None:
-        super().__init__(torch.device("cpu"), arrays=False)
+        super().__init__(torch.device("cpu"), elements=False)
 
-    def _moved(self, value: Any) -> Any:
+    def _moved(self, value: Any, staged: Sequence[torch.Tensor] = ()) -> Any:
         return value
 
 

@@ -129,9 +129,9 @@ class _Processes:
     def __init__(self, step: Pooled, ctx: Context, pool: ProcessPool) -> None:
         self.step, self.pool = step, pool
         self.transfer = (
-            None if step.target is None else transfer_to("to", step.target, Shelf(ctx.run.owner), arrays=True)
+            None if step.target is None else transfer_to("to", step.target, Shelf(ctx.run.owner), elements=True)
         )
-        self.destination = Transfer.destination(step.target, arrays=True)
+        self.destination = Transfer.destination(step.target, elements=True)
 
     def submit(self, block: Block, width: int) -> _Task:
         if not width:

@@ -37,7 +37,7 @@ class To(Transparent):
         return self.target
 
     def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
-        transfer = transfer_to(self.label(), self.target, Shelf(ctx.run.owner), arrays=True)
+        transfer = transfer_to(self.label(), self.target, Shelf(ctx.run.owner), elements=True)
         return _ToCursor(Buffer(ctx.open(self.input, state, selection)), transfer, self.keep_on_host)
 
 

@@ -5,11 +5,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
 
 from torch_poc.core.collate import Allocator, heap
+from torch_poc.core.errors import Failure
 from torch_poc.runtime.devices import map_movable, move, usable
 from torch_poc.runtime.landing import Landing
 from torch_poc.runtime.parcel import Destination, Parcel, is_stageable
@@ -22,21 +24,26 @@ Arrival: TypeAlias = Callable[[], Any]
 _COPIES_IN_FLIGHT = 2
 
 
-def transfer_to(step: str, device: torch.device, shelf: Shelf, arrays: bool = False) -> "Transfer":
+def transfer_to(step: str, device: torch.device, shelf: Shelf, elements: bool = False) -> "Transfer":
     device = usable(step, device)
-    return CudaTransfer(device, arrays, shelf) if device.type == "cuda" else Transfer(device, arrays)
+    return CudaTransfer(device, elements, shelf) if device.type == "cuda" else Transfer(device, elements)
 
 
 class Transfer:
-    """To any device, by `Tensor.to`. One thread sends; any may call an arrival."""
+    """To any device, by `Tensor.to`. One thread sends; any may call an arrival.
 
-    def __init__(self, device: torch.device, arrays: bool) -> None:
-        self.device, self.arrays = device, arrays
+    Args:
+        elements: Whether each value is a list of a pipeline's elements, rather than a loader's batch. Their arrays
+            then become tensors, and each that cannot be moved becomes a failure.
+    """
+
+    def __init__(self, device: torch.device, elements: bool) -> None:
+        self.device, self.elements = device, elements
 
     @staticmethod
-    def destination(device: torch.device | None, arrays: bool = False) -> Destination:
+    def destination(device: torch.device | None, elements: bool = False) -> Destination:
         """How workers must pack the parcels that are forwarded to `device`."""
-        return Destination(device is not None and device.type == "cuda", arrays)
+        return Destination(device is not None and device.type == "cuda", elements)
 
     def send(self, make: Callable[[Allocator], Any]) -> Arrival:
         """Start a value on its way. `make` builds it, in the memory that it will be copied from."""
@@ -49,13 +56,24 @@ class Transfer:
     def close(self) -> None:
         pass
 
-    def _moved(self, value: Any) -> Any:
-        return map_movable(lambda item: move(item, self.device), value, self.arrays)
+    def _moved(self, value: Any, staged: Sequence[torch.Tensor] = ()) -> Any:
+        def place(item: Any) -> Any:
+            return staged[item.index] if type(item) is _Staged else move(item, self.device)
+
+        if not self.elements:
+            return map_movable(place, value)
+        results = []
+        for element in value:
+            try:
+                results.append(map_movable(place, element, arrays=True))
+            except Exception as error:
+                results.append(replace(Failure.of(error, f"while moving an element to {self.device}"), damage=False))
+        return results
 
 
 class CudaTransfer(Transfer):
-    def __init__(self, device: torch.device, arrays: bool, shelf: Shelf) -> None:
-        super().__init__(device, arrays)
+    def __init__(self, device: torch.device, elements: bool, shelf: Shelf) -> None:
+        super().__init__(device, elements)
         self._shelf = shelf
         self._arena: Arena | None = None
         self._stream = _side_stream(device)
@@ -75,17 +93,12 @@ class CudaTransfer(Transfer):
             return _Staged(len(leaves) - 1)
 
         try:
-            value = map_movable(stage, make(writer), self.arrays)
+            value = map_movable(stage, make(writer), self.elements)
         except BaseException:
             writer.abandon()
             raise
         land = self._upload(None if writer.slot is None else self._arena.lease(writer.slot, writer.size), leaves)
-
-        def arrive() -> Any:
-            tensors = land()
-            return map_movable(lambda x: tensors[x.index] if type(x) is _Staged else move(x, self.device), value)
-
-        return arrive
+        return lambda: self._moved(value, land())
 
     def forward(self, parcel: Parcel) -> Arrival:
         self._reap()
