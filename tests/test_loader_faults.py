@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import eventually, plain, run_python, text_of
+from helpers import ROOT, eventually, plain, run_python, text_of
 from loader_data import Items, image, pid_of
 
 import torch_poc as tp
@@ -257,3 +257,7 @@ def test_workers_know_their_devices():
     theirs = torch.utils.data.DataLoader(data, None, num_workers=2, worker_init_fn=tp.place_workers(["cpu", "meta"]))
     assert list(theirs) == ["cpu", "meta"] * 2
     assert outcomes(iter(tp.DataLoader(data, None, num_workers=1)), 1) == ["None"]
+
+
+def test_a_short_soak_leaves_everything_flat():
+    assert run_python(ROOT / "benchmarks/soak.py", 100).count("epoch") == 5
