@@ -1,0 +1,50 @@
+"""What is recorded of one dataset or loader."""
+
+from time import perf_counter
+from typing import Any
+from weakref import WeakSet
+
+from torch_poc.dataset import Dataset
+from torch_poc.loader import DataLoader
+from torch_poc.profile.spans import Span
+from torch_poc.profile.stages import Stage
+
+START, SAMPLER, DATASET, COLLATE, DELIVERY = "start", "sampler", "dataset", "collate", "delivery"
+
+
+class Recorder:
+    """Its `loop` is the stage of the consumer, and `waits` the call tree of all that the consumer waited for."""
+
+    def __init__(self, subject: "Dataset[Any] | DataLoader[Any]") -> None:
+        self.loader = subject if isinstance(subject, DataLoader) else None
+        self.owner = subject._runner().owner if isinstance(subject, DataLoader) else subject.node
+        self.loop = Stage("torch_poc: the loop waits")
+        self.loop.parts[START] = Stage("starting and stopping passes", self.loop)
+        if self.loader is not None and not isinstance(self.loader.dataset, Dataset):
+            self._add_parts(self.loader)
+        self.waits = Span(self.loop, self.loop.parts.get(DELIVERY, self.loop), self.loop.stages)
+        self.passes: WeakSet[object] = WeakSet()
+        self.missed = False
+        """Whether a pass ran whose cursors were opened before the profile, and so are not watched."""
+        self.open = False
+        self.began = self.ended = perf_counter()
+
+    def _add_parts(self, loader: "DataLoader[Any]") -> None:
+        """A torch dataset has no steps, but its loader's work has these parts, last first."""
+        device = "" if loader.device is None else f", device={str(loader.device)!r}"
+        collate_fn = getattr(loader.collate_fn, "__name__", type(loader.collate_fn).__name__)
+        sampler = loader.batch_sampler if loader.batch_size is None and loader.batch_sampler else loader.sampler
+        labels = {
+            DELIVERY: f"DataLoader(num_workers={loader.num_workers}{device})",
+            COLLATE: f"collate_fn({collate_fn}, batch_size={loader.batch_size})",
+            DATASET: f"dataset({type(loader.dataset).__name__})",
+            SAMPLER: f"sampler({type(sampler).__name__})",
+        }
+        reader = self.loop
+        for name, label in labels.items():
+            reader.inputs[name] = reader.parts[name] = Stage(label, reader)
+            reader = reader.parts[name]
+
+    @property
+    def seconds(self) -> float:
+        return (perf_counter() if self.open else self.ended) - self.began
