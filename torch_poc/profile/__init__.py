@@ -34,8 +34,8 @@ def profile(subject: "Dataset[Any] | DataLoader[Any]") -> Iterator[Report]:
             f"{type(subject).__name__}. For a torch dataset, profile tp.DataLoader(dataset, ...)."
         )
     recorder, report = Recorder(subject), Report()
-    try:
-        with recording(recorder):
+    with recording(recorder):
+        try:
             yield report
-    finally:
-        report._fill(recorder)
+        finally:
+            report._fill(recorder)

@@ -21,11 +21,10 @@ handed: "WeakKeyDictionary[Block, Stage]" = WeakKeyDictionary()
 class Watched(Cursor):
     def __init__(self, recorder: "Recorder", node: Node, cursor: Cursor) -> None:
         self._recorder, self._node, self._cursor = recorder, node, cursor
-        self._opened_in = here.span
         self._stage: Stage | None = None
 
     def _span(self) -> Span | None:
-        """Where a call counts. None once the profile has ended, and while an inner dataset is being restored."""
+        """Where a call counts. None once the profile has ended, and while the node is unknown."""
         if not self._recorder.open:
             return None
         stage, outer = self._stage or self._find_stage(), here.span
@@ -35,11 +34,10 @@ class Watched(Cursor):
         return (outer or stage.reader.lane(get_ident())).child(stage, stage)
 
     def _find_stage(self) -> Stage | None:
-        # An inner dataset is known from its first read, which comes to its last step before any other.
         stage = self._recorder.loop.stages.get(self._node)
-        for span in (self._opened_in, here.span):
-            if stage is None and span is not None and span.stage.node is not None:
-                stage = span.stage.adopt(self._node)
+        # Nodes that a step has made as it runs are known from the first read, which comes to the last of them.
+        if stage is None and (span := here.span) is not None and span.stage.node is not None:
+            stage = span.stage.adopt(self._node)
         if stage is not None:
             self._stage = stage
             self._queued = isinstance(self._cursor, ReadAhead)

@@ -23,7 +23,7 @@ def draw(report: Report, path: "str | os.PathLike[str]") -> None:
     bars = waits.barh(rows, [step.waited for step in steps], color=colors)
     waits.bar_label(bars, [f"{step.waited:.0%}" for step in steps], padding=3)
     waits.set(title="Share of time that the loop waited for it", xlim=(0, 1.15))
-    waits.set_yticks(rows, ["| " * step.depth + shortened(step.label, 48) for step in steps], parse_math=False)
+    waits.set_yticks(rows, [shortened(step.label, 48) for step in steps], parse_math=False)
     waits.invert_yaxis()
 
     bars = work.barh(rows, [step.seconds for step in steps], color=_IDLE, label="waiting")

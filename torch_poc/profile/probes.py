@@ -48,7 +48,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
     try:
         yield
     finally:
-        recorder.open, recorder.ended = False, perf_counter()
+        recorder.open = False
         with _changing:
             _recorders.pop(id(recorder.owner), None)
             while _originals and not _recorders:
@@ -72,7 +72,7 @@ def _install() -> None:
     _time_blocks(Block)
 
 
-def _time_blocks(base: type) -> None:
+def _time_blocks(base: type[Any]) -> None:
     """`Block.batches` itself is not timed: it only stacks, which is the work of the step that called it."""
     for cls in base.__subclasses__():
         for name in ("load", "batches"):
@@ -126,12 +126,15 @@ def _opening(method: Method) -> Method:
 
 
 def _adopting(method: Method) -> Method:
-    """A parallel `interleave` makes its datasets on threads, where no span says whose they are."""
+    """An inner dataset may be made and read on threads where no span says whose it is."""
 
     def inner(step: Interleave, element: Any) -> Any:
         for recorder in list(_recorders.values()):
-            if here.span is None and (stage := recorder.loop.stages.get(step)) is not None:
-                node = timed(stage.lane(threading.get_ident()).child(stage), method, step, element)
+            if (stage := recorder.loop.stages.get(step)) is not None:
+                if here.span is None:
+                    node = timed(stage.lane(threading.get_ident()).child(stage), method, step, element)
+                else:
+                    node = method(step, element)
                 stage.adopt(node)
                 return node
         return method(step, element)

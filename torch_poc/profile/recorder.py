@@ -27,7 +27,7 @@ class Recorder:
         self.missed = False
         """Whether a pass ran whose cursors were opened before the profile, and so are not watched."""
         self.open = False
-        self.began = self.ended = perf_counter()
+        self.began = perf_counter()
 
     def _add_parts(self, loader: "DataLoader[Any]") -> None:
         """A torch dataset has no steps, but its loader's work has these parts, last first."""
@@ -47,4 +47,4 @@ class Recorder:
 
     @property
     def seconds(self) -> float:
-        return (perf_counter() if self.open else self.ended) - self.began
+        return perf_counter() - self.began
