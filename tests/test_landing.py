@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -18,3 +20,15 @@ def test_each_leaf_gets_its_own_storage_and_is_never_overwritten(sizes):
         landed.append(landing.separate(torch.tensor(memory[landing.start : landing.stop]), None))
     assert same(landed, sent)
     assert len({tensor.untyped_storage()._cdata for batch in landed for tensor in batch}) == 3 * len(sizes)
+
+
+def test_threads_that_land_at_once_keep_their_own_values():
+    writer = Writer(Arena())
+    landing = Landing([writer.put(torch.zeros(256, dtype=torch.uint8)) for _ in range(20)])
+
+    def land(i):
+        tensors = landing.separate(torch.full((landing.stop,), i % 256, dtype=torch.uint8), None)
+        return bool((torch.stack(tensors) == i % 256).all())
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(land, range(2000)))

@@ -1,5 +1,6 @@
 """to: puts elements on a device."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -80,12 +81,14 @@ class _Shipment:
         self.device = device
         self.results: list[Any] = []
         self.stream: torch.cuda.Stream | None = None
+        self.lock = threading.Lock()
 
     def take(self, place: int) -> Any:
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-        if self.arrival is not None:
-            self.results, self.stream, self.arrival = self.arrival(), stream, None
-        elif stream is not None and self.stream is not None and stream != self.stream:
+        with self.lock:
+            if self.arrival is not None:
+                self.results, self.stream, self.arrival = self.arrival(), stream, None
+        if stream is not None and self.stream is not None and stream != self.stream:
             stream.wait_stream(self.stream)
             map_movable(partial(_used_on, stream), self.results[place])
         return self.results[place]

@@ -1,5 +1,6 @@
 """Turns the one buffer that a batch crossed in into ordinary tensors, on the device."""
 
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -33,6 +34,8 @@ class Landing:
                 self._groups.setdefault(leaf.dtype, []).append(i)
         self._keeps = self._stays is None and len(leaves) >= _MANY_LEAVES and size <= _SMALL_BYTES
         self._kept: tuple[object, torch.Tensor, list[torch.Tensor]] | None = None
+        self._lock = threading.Lock()
+        """The threads of a parallel map share one stream, and so the kept buffer."""
 
     def _views(self, flat: torch.Tensor, stream: object) -> list[torch.Tensor]:
         user = stream, torch.is_inference_mode_enabled()
@@ -50,7 +53,10 @@ class Landing:
 
     def separate(self, flat: torch.Tensor, stream: object) -> list[torch.Tensor]:
         """A tensor for each leaf in `flat`, made on `stream`, which is the current one."""
-        views = self._views(flat, stream)
+        with self._lock:
+            return self._copied_out(self._views(flat, stream))
+
+    def _copied_out(self, views: list[torch.Tensor]) -> list[torch.Tensor]:
         tensors = [view if i == self._stays else torch.empty_like(view) for i, view in enumerate(views)]
         for dtype, members in self._groups.items():
             if len(members) > 1 and dtype in _FUSED:
