@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from torch_poc.dataset.tables import read_csv, read_jsonl, read_lines, read_parquet
+
+__all__ = ["read_csv", "read_jsonl", "read_lines", "read_parquet"]

@@ -1,0 +1,89 @@
+// Counts the fields of a table's rows, and tells what the cells of each column look like.
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace text {
+
+using std::string_view;
+
+// The same numbers as in formats/csv_head.py. A fraction has a decimal point, a decimal comma, or neither ("1e5").
+enum Look : int64_t { kEmpty = 1, kNull = 2, kBool = 4, kInteger = 8, kPoint = 16, kComma = 32, kFloat = 64 };
+// A code has digits that a number would not give back, as "007", "+15551234567" and a 30-digit id have.
+constexpr int64_t kCode = 128, kText = 256;
+
+inline bool is_listed(string_view words, string_view cell) {  // `words` has a line feed on both sides of each.
+  for (size_t at = 0; !cell.empty() && cell.size() < words.size() && (at = words.find(cell, at + 1)) != words.npos;) {
+    if (words[at - 1] == '\n' && at + cell.size() < words.size() && words[at + cell.size()] == '\n') return true;
+  }
+  return false;
+}
+
+inline int64_t look_of_number(string_view cell) {
+  cell.remove_prefix(std::min(cell.find_first_not_of(" \t"), cell.size()));
+  cell = cell.substr(0, cell.find_last_not_of(" \t") + 1);
+  size_t at = 0;
+  const auto take = [&](char a, char b) { return at < cell.size() && (cell[at] == a || cell[at] == b) && ++at; };
+  const auto digits = [&] {
+    const size_t from = at;
+    while (at < cell.size() && cell[at] >= '0' && cell[at] <= '9') ++at;
+    return at - from;
+  };
+  const size_t sign = take('+', '-'), whole = digits();
+  if (whole > 0 && cell[sign] == '0' && (whole > 1 || take('x', 'X'))) return kCode;
+  if (whole > 0 && at == cell.size()) {
+    if (cell[0] == '+') return whole < 8 ? kFloat : kCode;
+    int64_t value;
+    return whole < 19 || std::from_chars(cell.data(), cell.data() + at, value).ec == std::errc() ? kInteger : kCode;
+  }
+  const int64_t look = take('.', '.') ? kPoint : take(',', ',') ? kComma : kFloat;
+  if (whole + digits() == 0) {
+    return at == sign && is_listed("\nnan\nNaN\nNAN\ninf\nInf\nINF\nInfinity\n", cell.substr(at)) ? look : kText;
+  }
+  if (take('e', 'E') && (take('+', '-'), digits() == 0)) return kText;
+  return at == cell.size() ? look : kText;
+}
+
+inline int64_t look_of(string_view cell, string_view nulls) {
+  if (cell.empty()) return kEmpty;
+  if (is_listed(nulls, cell)) return kNull;
+  const int64_t look = look_of_number(cell);
+  cell.remove_prefix(cell[0] == ' ');
+  return look == kText && is_listed("\ntrue\nTrue\nTRUE\nfalse\nFalse\nFALSE\n", cell) ? kBool : look;
+}
+
+// `rows` is what `frame` gives. Writes each row's number of fields to `counts`, and tallies the cells of the rows
+// that have no flaw and one field for each row of `looks`: the union of their looks, the numbers, and the texts.
+inline void survey(string_view text, const int64_t* rows, int64_t size, int64_t delimiter, int64_t quote,
+                   string_view nulls, int64_t* counts, int64_t* looks, size_t width) {
+  std::vector<string_view> cells;
+  int64_t* count = counts;
+  for (const int64_t* row = rows; row < rows + 3 * size; row += 3, ++count) {
+    const string_view line = text.substr(row[0], row[1] - row[0]);
+    cells.clear();
+    *count = 0;
+    for (size_t at = 0; at <= line.size(); ++*count) {
+      size_t close = at;
+      while (close < line.size() && static_cast<uint8_t>(line[close]) == quote) {
+        close = std::min(line.find(static_cast<char>(quote), close + 1), line.size() - 1) + 1;
+      }
+      const size_t end = std::min(line.find(static_cast<char>(delimiter), close), line.size());
+      const size_t quoted = close > at + 1;
+      if (cells.size() < width) cells.push_back(line.substr(at + quoted, end - at - 2 * quoted));
+      at = end + 1;
+    }
+    if (row[2] != 0 || static_cast<size_t>(*count) != width) continue;
+    for (size_t i = 0; i < width; ++i) {
+      const int64_t seen = look_of(cells[i], nulls);
+      looks[3 * i] |= seen;
+      looks[3 * i + 1] += (seen & (kInteger | kPoint | kComma | kFloat)) != 0;
+      looks[3 * i + 2] += seen == kText;
+    }
+  }
+}
+
+}  // namespace text

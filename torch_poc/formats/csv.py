@@ -1,0 +1,105 @@
+"""read_csv: rows of delimited text. Arrow parses them when they are loaded or batched, many at a time."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_poc.formats import csv_head
+from torch_poc.formats.columns import Tabular, arrow
+from torch_poc.formats.csv_head import Layout, Options
+from torch_poc.formats.records import SIZE, gather
+from torch_poc.formats.text import BAD_ENCODING, Framing, MakeBlock, TextReader, TextRecords, Window
+
+_LARGEST_READ = 1 << 30
+
+
+@lru_cache(maxsize=256)
+def _arrow_options(layout: Layout) -> tuple[Any, Any, Any]:
+    """Columns go by their numbers, since those that are not wanted may share a name."""
+    csv, options = arrow("csv"), layout.options
+    numbers = list(map(str, range(len(layout.names))))
+    unnamed = [i for i, kind in enumerate(layout.types) if kind == "null"]
+    return (
+        csv.ReadOptions(column_names=numbers, use_threads=False, block_size=_LARGEST_READ),
+        csv.ParseOptions(delimiter=layout.delimiter, quote_char=options.quote or False, newlines_in_values=True),
+        csv.ConvertOptions(
+            column_types={n: "large_string" if t == "str" else t for n, t in zip(numbers, layout.types, strict=True)},
+            include_columns=[numbers[i] for i in (*layout.wanted, *unnamed)],
+            null_values=csv_head.spellings("", *options.nulls),
+            true_values=csv_head.spellings("true", "True", "TRUE", "1"),
+            false_values=csv_head.spellings("false", "False", "FALSE", "0"),
+            decimal_point=options.decimal,
+        ),
+    )
+
+
+class CsvRows(Tabular, TextRecords):
+    step = "read_csv"
+
+    def __init__(self, layout: Layout, *records: Any) -> None:
+        super().__init__(*records)
+        self.layout = layout
+
+    @property
+    def kind(self) -> Hashable:
+        return self.layout
+
+    def table(self) -> Any:
+        layout, pa = self.layout, arrow()
+        data = np.empty(1 + self.rows[:, SIZE].sum(), np.uint8)
+        data[0] = ord("\n")  # Or Arrow would take a first row's U+FEFF for a byte-order mark.
+        gather(self.rows, torch.from_numpy(data[1:]))
+        columns = arrow("csv").read_csv(pa.py_buffer(data), *_arrow_options(layout)).columns[: len(layout.wanted)]
+        if layout.spaced:
+            trim = arrow("compute").utf8_ltrim
+            columns = [trim(c, " ") if c.type == pa.large_string() else c for c in columns]
+        return pa.Table.from_arrays(columns, [layout.names[i] for i in layout.wanted])
+
+    def refusal(self, error: Exception) -> Exception:
+        message, layout = str(error), self.layout
+        if counts := re.match(r"CSV parse error: (?:Row #\d+: )?Expected (\d+) columns, got (\d+)", message):
+            what = f"it has {counts[2]} fields, divided by {layout.delimiter!r}, but the table has {counts[1]} columns."
+        elif not (cell := re.match(r"In CSV column #(\d+): .*?conversion error to \w+: (.*)", message, re.DOTALL)):
+            what = message[:200]
+        elif cell[2].startswith("invalid UTF8"):
+            what = BAD_ENCODING
+        elif (kind := layout.types[number := int(cell[1])]) == "null":
+            what = f"field {number + 1} has a value, but its column has no name. Pass names= with header=True."
+        else:
+            name, wider = layout.names[number], "float" if re.search(r"'-?\d*\.\d+'", cell[2]) else "str"
+            what = (
+                f"column {name!r} is read as {kind}, but has the {cell[2][:100]}. If it stands for no value, add it to "
+                f"nulls=. If it is right, give the column's type, as in dtypes={{{name!r}: {wider}}}."
+            )
+        return self.complaint(what)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ReadCsv(TextReader):
+    name = "read_csv"
+    keeps_breaks = True
+    columns: tuple[str, ...] | None
+    dtypes: str | tuple[tuple[str, str], ...]
+    delimiter: str | None
+    header: bool | None
+    names: tuple[str, ...] | None
+    skip_rows: int
+    quote: str | None
+    decimal: str
+    nulls: tuple[str, ...]
+
+    def begin(self, window: Window) -> tuple[Framing, MakeBlock]:
+        if window.base:
+            with self.stream(0) as stream:
+                return self.begin(self.window(stream, 0))
+        options = Options(*[getattr(self, name) for name in Options._fields])
+        try:
+            layout = csv_head.read_head(window, self.file.name, options, self.max_record_bytes)
+        except ValueError as error:
+            raise self.damage(0, window.at, str(error)) from None
+        return csv_head.framing_for(layout.delimiter, options, self.max_record_bytes), partial(CsvRows, layout)

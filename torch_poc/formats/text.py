@@ -1,0 +1,212 @@
+"""What the readers of text share: decoding, and finding records in a stream of bytes.
+
+Records stay bytes, in the buffers that they were read into, until they are loaded or batched.
+"""
+
+import codecs
+import io
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from torch_poc.core.block import Indices, Objects, failed
+from torch_poc.core.collate import Allocator
+from torch_poc.core.cursor import BLOCK_ELEMENTS, State
+from torch_poc.core.errors import DataError, Failure
+from torch_poc.formats.reader import Reader, Runs
+from torch_poc.formats.records import ADDRESS, FILE, NUMBER, OFFSET, SIZE, Records, bytes_in
+from torch_poc.native import ops
+from torch_poc.storage.streams import Pieces
+
+CHUNK_BYTES = 1 << 20
+ABSENT = -1
+_CACHED_BYTES = 1 << 16
+"""Records are copied out this much at a time, and so parsed while they are in the processor's cache."""
+
+# What may be wrong with a record; the same numbers as in csrc/text.h.
+_TOO_LONG = 1
+_FLAWS = {
+    _TOO_LONG: "it is longer than max_record_bytes={0.most_bytes}.",
+    2: "it nests deeper than max_depth={0.most_depth}.",
+    3: "a field starts with a quote, and goes on after the closing one. If quotes are ordinary text, pass quote=None.",
+    4: "a quote is never closed, so the file is cut off. Or, if quotes are ordinary text, pass quote=None.",
+}
+BAD_ENCODING = "it is not valid text. If the file is not UTF-8, pass its encoding, such as encoding='cp1252'."
+
+# Bytes that their encoding forbids become bytes that UTF-8 forbids, so that only their own record fails.
+codecs.register_error("torch_poc.keep_invalid", lambda error: ("\udcff", error.end))
+
+
+class TextRecords(Records):
+    """Records of UTF-8."""
+
+    step: ClassVar[str]
+
+    def parsed(self, parse: Callable[[bytes], Any], otherwise: Callable[[bytes, int], Any]) -> Objects:
+        """`parse` of each record. Where it refuses, `otherwise(record, position)` gives the element or a failure."""
+        rows, step = self.rows, _CACHED_BYTES * len(self) // (self.nbytes + 1) + 1
+        texts = chain.from_iterable(bytes_in(rows[i : i + step]) for i in range(0, len(rows), step))
+        items: list[Any] = []
+        results, failures = map(parse, texts), {}
+        while len(items) < len(rows):
+            try:
+                items.extend(results)
+            except (ValueError, RecursionError):
+                i = len(items)
+                if type(result := otherwise(bytes_in(rows[i : i + 1])[0], i)) is Failure:
+                    failures[i], result = result, None
+                items.append(result)
+        return Objects(items, failures)
+
+    def batches(self, bounds: Sequence[int], allocate: Allocator) -> list[Any]:
+        return self.load().batches(bounds, allocate)
+
+    def complaint(self, what: str, position: int = 0) -> DataError:
+        return DataError(f"{self.step}: {self.origin(position)}: {what}")
+
+
+MakeBlock: TypeAlias = Callable[[Indices, dict[int, np.ndarray], dict[int, str]], TextRecords]
+
+
+class Framing(NamedTuple):
+    """How bytes divide into records."""
+
+    most_bytes: int
+    skip_blank: bool = False
+    delimiter: int = ABSENT
+    quote: int = ABSENT
+    most_depth: int = ABSENT
+
+    def rows(self, data: np.ndarray, at: int, final: bool) -> tuple[np.ndarray, int]:
+        """The start, end and flaw of the whole records from `at` on, a block of them at most; and where they stop."""
+        out = np.empty((min(len(data) - at, BLOCK_ELEMENTS) + 2, 3), np.int64)
+        count = ops.frame_text.default(torch.from_numpy(data), torch.from_numpy(out), at, final, *self)
+        return out[:count], int(out[count, 0])
+
+    def describe(self, flaw: int) -> str:
+        return _FLAWS[flaw].format(self)
+
+
+class Window:
+    """The bytes of a stream from `base` on, as far as they are read. Those before `at` are used up."""
+
+    def __init__(self, stream: io.RawIOBase, base: int, size: int | None) -> None:
+        self.stream, self.base, self.size = stream, base, size
+        self.at, self.final = 0, False
+        self.data = self.memory = np.empty(0, np.uint8)
+        """`memory` has a line feed after `data`, for a last record that has none."""
+        self.fault: DataError | None = None
+
+    def extend(self, least: int) -> None:
+        """Read on, into new memory: `least` bytes, and more if much is kept, so that long records are seldom copied."""
+        if self.fault is not None:
+            raise self.fault
+        kept = self.data[self.at :]
+        size = len(kept) + max(least, len(kept), min(8 * len(kept), 4 * least))
+        memory, count = np.empty(size + 1, np.uint8), len(kept)
+        memory[:count] = kept
+        try:
+            while count < size and not self.final:
+                count += (got := self.stream.readinto(memory.data[count:size]) or 0)
+                self.final = not got or self.base + self.at + count == self.size
+        except DataError as error:  # It waits until the records before it are out.
+            self.fault = error
+        memory[count] = ord("\n")
+        self.memory = memory if 2 * count > size else memory[: count + 1].copy()
+        self.data, self.base, self.at = self.memory[:count], self.base + self.at, 0
+
+    def head(self, size: int) -> tuple[np.ndarray, bool]:
+        """The first `size` bytes, however many are read, and whether the file has no more."""
+        at, self.at = self.at, 0
+        while len(self.data) <= size and not self.final and self.fault is None:
+            self.extend(size + 1 - len(self.data))
+        self.at = at
+        return self.data[:size], self.final and len(self.data) <= size
+
+    def pass_line(self) -> None:
+        """Go to the start of the next line, holding no more of this one than a chunk."""
+        while True:
+            rows, stop = Framing(1 << 62).rows(self.data, self.at, self.final)
+            if len(rows) or self.final:
+                self.at = int(rows[1, 0]) if len(rows) > 1 else stop
+                return
+            self.at = max(self.at, len(self.data) - 1)  # A last CR may have its LF to come.
+            self.extend(CHUNK_BYTES)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TextReader(Reader):
+    """Defines `begin`. Its offset counts bytes of UTF-8, and is in a tuple at the start of a line that was too long."""
+
+    encoding: str = field(kw_only=True)
+    max_record_bytes: int = field(kw_only=True)
+    keeps_breaks: ClassVar[bool] = False
+    """Whether each record ends with one byte of line break."""
+
+    def begin(self, window: Window) -> tuple[Framing, MakeBlock]:
+        """How records are framed and parsed. It moves a window at the file's start past what is no record."""
+        raise NotImplementedError
+
+    def stream(self, offset: int) -> io.RawIOBase:
+        if self.encoding == "utf-8":
+            return super().stream(offset)
+        return Pieces(_as_utf8(source := super().stream(0), self.encoding), source, offset)
+
+    def window(self, stream: io.RawIOBase, offset: int) -> Window:
+        window = Window(stream, offset, self.size if stream.seekable() else None)
+        window.extend(min(CHUNK_BYTES, window.size or CHUNK_BYTES) + len(codecs.BOM_UTF8))
+        start = b"" if offset else window.data[:3].tobytes()
+        if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise self.damage(0, 0, "the file starts as UTF-16 does. Pass encoding='utf-16'.")
+        window.at = len(start) * (start == codecs.BOM_UTF8)
+        return window
+
+    def runs(self, offset: State, record: int) -> Runs:
+        start = offset if isinstance(offset, int) else offset[0]
+        with self.stream(start) as stream:
+            window = self.window(stream, start)
+            framing, make = self.begin(window)
+            if start is not offset:
+                window.pass_line()
+            while window.at < len(window.data) or not window.final:
+                rows, window.at = framing.rows(window.data, window.at, window.final)
+                yield from self._blocks(window, rows, record, framing, make)
+                record += len(rows)
+                if len(rows) and rows[-1, 2] == _TOO_LONG:
+                    window.pass_line()
+                elif len(rows) < BLOCK_ELEMENTS and not window.final:
+                    if window.fault is not None:
+                        raise self.damage(record, window.base + window.at, str(window.fault)) from window.fault
+                    window.extend(CHUNK_BYTES)
+
+    def _blocks(self, window: Window, rows: Indices, record: int, framing: Framing, make: MakeBlock) -> Runs:
+        """The good records in runs, and each flawed one as a failure between them."""
+        starts, ends, flaws = rows.T
+        address, key = window.memory.__array_interface__["data"][0], hash(self.path)
+        spans = np.empty((len(rows), 5), np.int64)
+        spans[:, ADDRESS], spans[:, SIZE], spans[:, FILE] = starts + address, ends - starts + self.keeps_breaks, key
+        spans[:, NUMBER], spans[:, OFFSET] = np.arange(record, record + len(rows)), starts + window.base
+        block, first, end = make(spans, {address: window.memory}, {key: self.path}), 0, window.base + window.at
+        for bad in flaws.nonzero()[0].tolist():
+            start, *after = spans[bad : bad + 2, OFFSET].tolist()
+            if bad > first:
+                yield block[first:bad], start
+            error, first = self.damage(record + bad, start, framing.describe(flaws[bad])), bad + 1
+            if flaws[bad] != _TOO_LONG:
+                yield failed(Failure(error)), after[0] if after else end
+            elif framing.quote == ABSENT:
+                yield failed(Failure(error)), (start,)
+            else:
+                raise error  # The next line may lie inside a field.
+        if first < len(rows):
+            yield block[first:] if first else block, end
+
+
+def _as_utf8(source: io.RawIOBase, encoding: str) -> Generator[bytes, None, None]:
+    chunks = iter(lambda: source.read(CHUNK_BYTES), b"")
+    for text in codecs.iterdecode(chunks, encoding, "torch_poc.keep_invalid"):
+        yield text.encode(errors="surrogatepass")
