@@ -29,6 +29,8 @@ class Block(ABC):
 
     failures: Mapping[int, Failure] = NO_FAILURES
     """The failures that are known so far, by position. Loading may find more."""
+    sound = False
+    """Whether loading is sure to find no further failure."""
     singly = False
     """Whether the consumer should load each element only as it takes it."""
 

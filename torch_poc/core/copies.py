@@ -9,16 +9,16 @@ import torch
 from torch_poc.core import tree
 
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
-_IMMUTABLE = _ATOMS | {kind for kind in np.sctypeDict.values() if issubclass(kind, np.number | np.bool_)}
+IMMUTABLE = _ATOMS | {kind for kind in np.sctypeDict.values() if issubclass(kind, np.number | np.bool_)}
 
 
 def immutable(values: Iterable[Any]) -> bool:
-    return set(map(type, values)) <= _IMMUTABLE
+    return set(map(type, values)) <= IMMUTABLE
 
 
 def copied(value: Any) -> Any:
     """A value that can be changed in place without changing the original's arrays, lists or trees."""
-    if type(value) in _IMMUTABLE:
+    if type(value) in IMMUTABLE:
         return value
     if isinstance(value, np.ndarray):
         return value.copy("K")

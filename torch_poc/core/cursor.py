@@ -195,13 +195,13 @@ class Pacer:
 class Loading(Relay):
     """Gives its input's elements loaded, in blocks that stay small in time and in bytes."""
 
-    def __init__(self, input: Cursor, most: int = BLOCK_ELEMENTS) -> None:
-        self.input, self.most = input, most
+    def __init__(self, input: Cursor) -> None:
+        self.input = input
         self.pacer = Pacer()
 
     def read(self, n: int) -> Objects:
         start = perf_counter()
-        block = self.input.read(min(n, self.most, self.pacer.size)).load()
+        block = self.input.read(min(n, self.pacer.size)).load()
         self.pacer.note(len(block), perf_counter() - start, block.nbytes)
         return block
 

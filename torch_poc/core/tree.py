@@ -95,19 +95,19 @@ def nbytes(tree: Any) -> int:
 
 def assemble(like: Any, columns: Sequence[list[Any]]) -> list[Any]:
     """One tree shaped as `like` for each row of `columns`, which has a list for each leaf."""
-    remaining = iter(columns)
+    return _assemble(like, iter(columns), len(columns[0]))
 
-    def build(branch: Any) -> list[Any]:
-        if not is_branch(type(branch)):
-            return next(remaining)
-        parts = [build(child) for child in children(branch).values()]
-        if type(branch) is dict:  # Filling copies a column at a time is twice as fast as building each dict.
-            dicts = list(map(dict.copy, repeat(branch, len(columns[0]))))
-            for key, part in zip(branch, parts, strict=True):
-                for row, value in zip(dicts, part, strict=True):
-                    row[key] = value
-            return dicts
-        rows = zip(*parts, strict=True) if parts else [()] * len(columns[0])
-        return list(rows) if type(branch) is tuple else [rebuild(branch, row) for row in rows]
 
-    return build(like)
+def _assemble(like: Any, columns: Iterator[list[Any]], count: int) -> list[Any]:
+    # No closure: one that calls itself is a cycle, and would keep the elements until the garbage collector runs.
+    if not is_branch(type(like)):
+        return next(columns)
+    parts = [_assemble(child, columns, count) for child in children(like).values()]
+    if type(like) is dict:  # Filling copies a column at a time is faster than building each dict.
+        dicts = list(map(dict.copy, repeat(like, count)))
+        for key, part in zip(like, parts, strict=True):
+            for row, value in zip(dicts, part, strict=True):
+                row[key] = value
+        return dicts
+    rows = zip(*parts, strict=True) if parts else [()] * count
+    return list(rows) if type(like) is tuple else [rebuild(like, row) for row in rows]

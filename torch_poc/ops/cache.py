@@ -96,6 +96,8 @@ class _InMemory:
 class _Kept(Block):
     """The cache's own elements, which are copied as they are loaded."""
 
+    sound = True
+
     def __init__(self, originals: Objects) -> None:
         self.originals, self.failures = originals, originals.failures
 

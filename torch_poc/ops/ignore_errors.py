@@ -38,6 +38,9 @@ class _IgnoreCursor(Judging):
     step: IgnoreErrors
     most = BLOCK_ELEMENTS
 
+    def look(self, block: Block) -> tuple[Block, bytes, int]:
+        return (block, b"\1" * len(block), block.nbytes) if block.sound and not block.failures else super().look(block)
+
     def judge(self, block: Block, loaded: Objects) -> tuple[Block, bytes]:
         if not loaded.failures:
             return loaded, b"\1" * len(loaded)

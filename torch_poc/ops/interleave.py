@@ -32,6 +32,7 @@ from torch_poc.storage import redact
 
 AUTO_CYCLE_LENGTH = 16
 _MOST_THREADS = 32
+_INPUT_BLOCK = 64
 _LONGEST_BLOCK = 1 << 40
 
 
@@ -121,6 +122,8 @@ class _Slot:
 
 
 class _InterleaveCursor(Relay):
+    input: Buffer
+
     def __init__(self, step: Interleave, ctx: Context, state: State) -> None:
         self.step, self.ctx = step, ctx
         self.turn = min(step.block_length, _LONGEST_BLOCK)
@@ -136,8 +139,12 @@ class _InterleaveCursor(Relay):
             raise
         self.queue = sorted((self._due(slot), slot.index) for slot in self.slots.values())
 
-    def _open_input(self, ctx: Context, state: State) -> Cursor:
-        return Buffer(Loading(ctx._replace(decides=True).open(self.step.input, state), most=256))
+    def _open_input(self, ctx: Context, state: State) -> Buffer:
+        return Buffer(Loading(ctx._replace(decides=True).open(self.step.input, state)))
+
+    def _next_input(self) -> Objects:
+        self.input.fill(_INPUT_BLOCK)
+        return self.input.read(1).load()
 
     def _reopen(self, saved: Sequence[tuple[Any, _Slot]]) -> None:
         with Revisit(self._open_input, self.ctx) as input:
@@ -179,7 +186,7 @@ class _InterleaveCursor(Relay):
 
     def _start_next(self, slot: _Slot) -> bool:
         source, position = self.input.state(), self.position
-        if not (block := self.input.read(1).load()):
+        if not (block := self._next_input()):
             return False
         self.position += 1
         node = self._dataset(block, position)
@@ -302,7 +309,7 @@ class _ParallelCursor(_InterleaveCursor):
         if 2 * len(coming) <= self.depth:  # Several at once, so that threads are woken less often.
             while len(coming) < self.depth:
                 source = self.input.state()
-                if not (block := self.input.read(1).load()):
+                if not (block := self._next_input()):
                     break
                 coming.append((source, block, self.pool.submit(self._prepare, block, self.position + len(coming))))
         if not coming:

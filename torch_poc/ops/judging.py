@@ -43,6 +43,11 @@ class Judging(Relay):
         """What to yield for a block of the input, and a verdict of one fixed size on each of its elements."""
         raise NotImplementedError
 
+    def look(self, block: Block) -> tuple[Block, bytes, int]:
+        """`judge` for a block that is not yet loaded, and the memory that it took."""
+        loaded = block.load()
+        return *self.judge(block, loaded), loaded.nbytes
+
     def call(self, fn: Any, block: Block, loaded: Objects, then: Any = None, watched: Any = None) -> Objects:
         """`fn`, and `then` if given, of each element that has not failed. `watched` is the user's code in `fn`."""
         with watching(self.ctx, self.step, watched or fn):
@@ -84,12 +89,11 @@ class Judging(Relay):
         start = perf_counter()
         if self.ended or not (block := self.input.read(min(n, self.pacer.size, self.most))):
             return None
-        loaded = block.load()
-        kept, verdicts = self.judge(block, loaded)
+        kept, verdicts, nbytes = self.look(block)
         self.repeatable &= all(failure.damage for failure in kept.failures.values())
         self.seen += len(kept) + 1 if self.ended else len(block)  # Where it ends must not depend on the block.
         self.checksum = zlib.crc32(verdicts, self.checksum)
-        self.pacer.note(len(block), perf_counter() - start, loaded.nbytes)
+        self.pacer.note(len(block), perf_counter() - start, nbytes)
         return kept
 
     def state(self) -> State:

@@ -9,7 +9,7 @@ from typing import Any
 from torch_poc.core import plain
 from torch_poc.core.block import Block
 from torch_poc.core.context import Context
-from torch_poc.core.copies import copied
+from torch_poc.core.copies import IMMUTABLE, copied
 from torch_poc.core.cursor import Cursor, Pacer, Relay, State
 from torch_poc.core.node import NEUTRAL, Step
 from torch_poc.ops.elementwise import MOST_CALLS, call_each, checker, watching
@@ -52,7 +52,7 @@ class _ScanCursor(Relay):
             if type(result) is not tuple or len(result) != 2:
                 raise TypeError(f"scan: scan_func must return (state, output), not {reprlib.repr(result)}.")
             value, output = result
-            return copied(output)  # It may be the state, which the next call may change in place.
+            return output if type(value) in IMMUTABLE else copied(output)  # It may be a part of the state.
 
         with watching(ctx, step, fn if ctx.decides else None):
             done = call_each(step, block, block.load(), self.seen, advance, checker(step.name, step.output_spec))

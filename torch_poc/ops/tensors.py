@@ -60,10 +60,11 @@ class _ArrayColumn(_TensorColumn):
 
     @functools.cached_property
     def table(self) -> torch.Tensor | None:
-        """Each row's bytes, where torch can address them."""
+        """Each row as words, which torch copies faster than bytes; None where it cannot address them."""
         values = self.values
         usable = values.flags.c_contiguous and values.flags.writeable and values.dtype.isnative
-        return torch.from_numpy(values.reshape(len(values), -1).view(np.uint8)) if usable else None
+        aligned = values.ctypes.data % 8 == self.row_nbytes % 8 == 0
+        return torch.from_numpy(values.reshape(len(values), -1).view(np.int64)) if usable and aligned else None
 
     def borrowed(self, positions: Indices) -> list[Any]:
         if self.values.ndim == 1 and not self.tensors:
@@ -86,7 +87,7 @@ class _ArrayColumn(_TensorColumn):
             return torch.from_numpy(np.ascontiguousarray(values[positions]))
         out = allocate((len(positions), *values.shape[1:]), self.dtype)
         if self.row_nbytes >= 1 << 16 and self.table is not None:  # torch copies on several threads.
-            torch.index_select(self.table, 0, torch.from_numpy(positions), out=out.view(len(out), -1).view(torch.uint8))
+            torch.index_select(self.table, 0, torch.from_numpy(positions), out=out.view(len(out), -1).view(torch.int64))
         elif values.flags.c_contiguous and values.dtype.isnative:
             values.take(positions, 0, out.numpy(), "clip")  # Any other mode copies twice.
         else:
@@ -169,6 +170,8 @@ class FromTensors(InMemory):
 
 class Rows(Block):
     """References to rows of a source in memory."""
+
+    sound = True
 
     def __init__(self, source: InMemory, positions: Indices) -> None:
         self.source, self.positions = source, positions
