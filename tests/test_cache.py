@@ -31,7 +31,7 @@ def test_a_whole_pass_is_kept_and_no_reader_can_change_it(place, random_blocks):
             found["s"].clear()
         for batch in ds.batch(4):
             batch["s"][0].clear()
-    assert same(list(tp.DataLoader(ds, num_workers=1)), expected)
+    assert plain(list(tp.DataLoader(ds, batch_size=None, num_workers=1))) == plain(expected)
     assert calls == list(range(40))
 
 

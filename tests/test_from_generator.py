@@ -42,7 +42,7 @@ def test_a_reused_array_is_copied(random_blocks):
 def test_any_iterable_is_a_source_for_many_epochs(source):
     ds = tp.from_generator(source)
     assert list(ds) == list(ds) == list(range(10))
-    assert list(tp.DataLoader(ds.map(abs), num_workers=2)) == list(range(10))
+    assert list(tp.DataLoader(ds.map(abs), batch_size=None, num_workers=2)) == list(range(10))
     if not isinstance(source, IterableWrapper):  # A pipe allows one iterator at a time.
         assert check_resume(ds) == list(range(10))
 
@@ -89,11 +89,12 @@ def test_the_spec_is_checked_and_a_spent_iterator_refused():
 
 def test_a_replay_that_comes_short_is_refused():
     values = list(range(9))
-    first, second = (iter(tp.from_generator(values)) for _ in range(2))
+    first, second = (iter(tp.from_generator(lambda: values)) for _ in range(2))
     outcomes(first, 5)
     del values[2:]
-    with pytest.raises(tp.CheckpointError):
+    with pytest.raises(tp.CheckpointError, match="ends"):
         second.load_state_dict(first.state_dict())
+        next(second)
 
 
 @pytest.mark.parametrize(

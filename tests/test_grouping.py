@@ -133,7 +133,7 @@ def test_ragged_feeds_an_embedding_bag_crosses_processes_and_unbatches():
     batches = check_resume(ds)
     bag = torch.nn.EmbeddingBag.from_pretrained(torch.arange(5.0)[:, None], mode="sum")
     assert [bag(batch.values, batch.offsets).view(-1).tolist() for batch in batches] == [[3, 0, 3], [5, 0]]
-    assert same(list(tp.DataLoader(ds, num_workers=2)), batches)
+    assert same(list(tp.DataLoader(ds, batch_size=None, num_workers=2)), batches)
     assert same(list(DataLoader(ds, batch_size=None, num_workers=2)), batches)
     assert plain(check_resume(ds.map(lambda batch: {"ids": batch}).unbatch())) == [{"ids": row} for row in rows]
     for moved in (batches[0].to("meta"), next(iter(ds.to("meta")))):

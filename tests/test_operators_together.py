@@ -76,7 +76,8 @@ def test_an_element_is_freed_without_the_garbage_collector():
     try:
         table = {"x": np.zeros((4, 9))}
         for ds in (tp.from_tensor_slices(table), tp.from_tensor_slices(table).batch(2)):
-            assert [weakref.ref(element["x"]) for element in ds][0]() is None
+            first, *_ = [weakref.ref(element["x"]) for element in ds]
+            assert first() is None
     finally:
         gc.enable()
 

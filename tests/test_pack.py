@@ -71,7 +71,7 @@ def test_any_form_of_document_batches_alike_in_workers_too(form):
     ds = tp.from_sequence([form(doc) for doc in docs]).pack(8, drop_last=True)
     batches = list(ds.batch(3))
     assert same(batches, list(ds.map(lambda row: row).batch(3)))
-    assert same(batches, list(tp.DataLoader(ds.batch(3).map(lambda batch: batch), num_workers=1)))
+    assert same(batches, list(tp.DataLoader(ds.batch(3).map(lambda batch: batch), batch_size=None, num_workers=1)))
     tokens = [token for doc in docs for token in doc]
     assert torch.equal(
         torch.cat([batch["tokens"] for batch in batches]).view(-1), torch.tensor(tokens[: len(tokens) // 8 * 8])

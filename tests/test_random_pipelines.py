@@ -237,12 +237,12 @@ def many_pipelines(seeds):
 def test_our_loader_gives_the_same_and_resumes_with_any_workers(workers):
     seeds = range(1000 * workers, 1000 * workers + 40)
     ds, expected = many_pipelines(seeds)
-    loader = tp.DataLoader(ds, num_workers=workers)
+    loader = tp.DataLoader(ds, batch_size=None, num_workers=workers)
     iterator = iter(loader)
     head = outcomes(iterator, len(expected) // 2)
     state = loader.state_dict()
     assert head + outcomes(iterator) == expected
-    resumed = tp.DataLoader(many_pipelines(seeds)[0], num_workers=workers - 1)
+    resumed = tp.DataLoader(many_pipelines(seeds)[0], batch_size=None, num_workers=workers - 1)
     resumed.load_state_dict(state)
     assert head + outcomes(iter(resumed)) == expected
 

@@ -82,7 +82,7 @@ class Judging(Relay):
                 witnesses.pop(next(iter(witnesses.copy())), None)
             if kept:
                 return kept
-            n *= 2  # So that a long run of rejected elements is not read one by one.
+            n = min(2 * n, self.most)  # So that a long run of rejected elements is not read one by one.
         return EMPTY
 
     def _sift(self, n: int) -> Block | None:

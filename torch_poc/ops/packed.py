@@ -32,27 +32,36 @@ class Layout:
         self.fields: Any = None
         self.names: list[str] = []
         self.fitting: set[Hashable] = set()
-        """The fields' dtypes and shapes that have been checked."""
+        """The names, dtypes and token shapes of documents that have passed the check."""
         if fields:
             self._adopt([(name, dtype, tuple(shape)) for name, dtype, shape in fields])
 
     def document(self, element: Any) -> Document:
         if type(element) is torch.Tensor:
             element = element.numpy()
-        if type(element) is np.ndarray and element.ndim == 1 and element.dtype in self.fitting:
+        if type(element) is np.ndarray and element.ndim == 1 and (BARE, element.dtype) in self.fitting:
             return len(element), (element,)
         fields = element if type(element) is dict or isinstance(element, Mapping) else {BARE: element}
-        arrays = {k: v.numpy() if isinstance(v, torch.Tensor) else np.asarray(v) for k, v in fields.items()}
-        sizes = {array.shape[:1] for array in arrays.values()}
-        if len(sizes) != 1 or () in sizes or isinstance(element, tuple):
-            found = "a tuple" if isinstance(element, tuple) else {name: array.shape for name, array in arrays.items()}
+        form: list[Any] = [*fields]
+        arrays, sizes = [], set()
+        for array in fields.values():
+            if type(array) is not np.ndarray:
+                array = array.numpy() if isinstance(array, torch.Tensor) else np.asarray(array)
+            arrays.append(array)
+            shape = array.shape
+            sizes.add(shape[0] if shape else None)
+            form.append(array.dtype if len(shape) == 1 else (array.dtype, shape[1:]))
+        size = sizes.pop() if len(sizes) == 1 else None
+        if size is None or isinstance(element, tuple):
+            found = "a tuple" if isinstance(element, tuple) else f"of shapes {[array.shape for array in arrays]}"
             raise ValueError(f"a document must be a sequence of numbers, or a dict of equally long ones, not {found}.")
-        if not (size := sizes.pop()[0]):
-            return 0, ()
-        if (form := tuple([(k, array.dtype, array.shape[1:]) for k, array in arrays.items()])) not in self.fitting:
-            self._check(form)
-            self.fitting |= {form, form[0][1]} if self.names == [BARE] and not form[0][2] else {form}
-        return size, [arrays[name] for name in self.names]
+        if size and tuple(form) not in self.fitting:
+            names = form[: len(arrays)]
+            self._check([(name, array.dtype, array.shape[1:]) for name, array in zip(names, arrays, strict=True)])
+            if names != self.names:
+                return size, [arrays[names.index(name)] for name in self.names]
+            self.fitting.add(tuple(form))
+        return size, arrays
 
     def _check(self, form: Sequence[tuple[str, np.dtype[Any], tuple[int, ...]]]) -> None:
         for name, dtype, _ in form:
