@@ -261,3 +261,18 @@ def test_workers_know_their_devices():
 
 def test_a_short_soak_leaves_everything_flat():
     assert run_python(ROOT / "benchmarks/soak.py", 100).count("epoch") == 5
+
+
+def test_a_forked_child_keeps_its_batch():
+    context = torch.multiprocessing.get_context("fork")
+    go, results = context.Event(), context.SimpleQueue()
+    iterator = iter(tp.DataLoader(Items(80, image), 8, num_workers=1))
+    images = next(iterator)[0]
+    child = context.Process(target=lambda x: go.wait() and results.put(x[:, 0, 0, 0].tolist()), args=(images,))
+    child.start()
+    assert images[:, 2, -1, -1].tolist() == list(range(8))
+    del images
+    assert [int(later[0, 0, 0, 0]) for later, _ in iterator] == list(range(8, 80, 8))
+    go.set()
+    assert results.get() == list(range(8))
+    child.join()

@@ -3,6 +3,7 @@
 import inspect
 import random
 import time
+from collections import UserList, deque
 
 import numpy as np
 import pytest
@@ -176,3 +177,22 @@ def test_device_reaches_tensors_and_objects_in_any_tree(workers):
     (batch,) = tp.DataLoader(Items(2), 2, collate_fn=collate, num_workers=workers, device="meta")
     assert batch["a"][0].is_meta and batch["b"][0].values.is_meta and batch["b"][0].calls == ["to"]
     assert (batch["a"][1], batch["b"][1]) == ("text", None)
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_device_reaches_other_containers(device, workers):
+    from transformers import BatchEncoding
+
+    def collate(samples):
+        return UserList([torch.tensor(samples)]), deque([torch.ones(1)]), BatchEncoding({"ids": torch.tensor(samples)})
+
+    (batch,) = tp.DataLoader(Items(2), 2, collate_fn=collate, num_workers=workers, device=device)
+    assert list(map(type, batch)) == [UserList, deque, BatchEncoding]
+    assert {batch[0][0].device.type, batch[1][0].device.type, batch[2].ids.device.type} == {device}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_mixed_dtypes(workers):
+    samples = [torch.ones(1), torch.ones(1, dtype=torch.float64)]
+    assert same(*(list(kind(samples, 2, num_workers=workers)) for kind in (tp.DataLoader, data.DataLoader)))

@@ -3,6 +3,7 @@
 import io
 import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import plain
@@ -12,7 +13,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 import torch_poc as tp
 from torch_poc.runtime.generators import get_states, seed_all, set_states
-from torch_poc.testing import same
+from torch_poc.testing import outcomes, same
 
 
 def stored(state):
@@ -210,3 +211,88 @@ def test_refusals():
     resumed.load_state_dict(saved(tp.DataLoader(Items(1000), 50, sampler=Unrepeatable())))
     with pytest.raises(tp.CheckpointError, match="other indices"):
         iter(resumed)
+
+
+class Lazy(data.IterableDataset):
+    """Like Hugging Face's streams: until its first sample, its state is still the last epoch's end."""
+
+    def __init__(self, ballast=0):
+        self.place, self.start, self.ballast = 0, 0, bytes(ballast)
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for i in range(start, 6):
+            self.place = i + 1
+            yield i
+
+    def state_dict(self):
+        return {"place": self.place, "ballast": self.ballast}
+
+    def load_state_dict(self, state):
+        self.start = state["place"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"dataset": Lazy(), "num_workers": 3, "persistent_workers": True},
+        lambda: {"dataset": Lazy(1 << 20), "num_workers": 2, "persistent_workers": True},
+        lambda: {"dataset": Lazy()},
+        lambda: {"dataset": Items(7), "sampler": Waiting()},
+    ],
+)
+@pytest.mark.parametrize("taken", range(3))
+def test_a_save_early_in_a_later_epoch_loses_nothing(options, taken):
+    loader, resumed, again = (tp.DataLoader(**options(), batch_size=2) for _ in range(3))
+    list(loader)
+    outcomes(iterator := iter(loader), taken)
+    resumed.load_state_dict(loader.state_dict())
+    second = iter(resumed)
+    again.load_state_dict(resumed.state_dict())
+    assert plain(list(iterator)) == plain(list(second)) == plain(list(again)) != []
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.array, torch.tensor, lambda indices: [str(i) for i in indices]])
+def test_a_sampler_that_cannot_be_replayed_is_refused_whatever_its_batches_are(form):
+    class Own:
+        def __init__(self):
+            self.rng = random.Random(0)
+
+        def __iter__(self):
+            return (form(self.rng.sample(range(99), 4)) for _ in range(5))
+
+    loader, resumed = (tp.DataLoader(Items(99, int), batch_sampler=Own()) for _ in range(2))
+    list(loader)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    for _ in range(2):
+        with pytest.raises(tp.CheckpointError, match="other indices"):
+            iter(resumed)
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_a_stream_that_cannot_be_replayed_is_refused(workers):
+    class Own(data.IterableDataset):
+        def __init__(self):
+            self.rng = random.Random(0)
+
+        def __iter__(self):
+            return ({"source": "same", "id": i} for i in self.rng.sample(range(24), 24))
+
+    loader, resumed = (tp.DataLoader(Own(), 4, **workers) for _ in range(2))
+    list(loader)
+    outcomes(iter(loader), 2)
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(tp.CheckpointError, match="other samples"):
+        list(resumed)
+
+
+def test_loaders_that_are_restored_together_keep_their_own_orders():
+    def epochs(loaders):
+        return plain([list(loader) for loader in loaders for _ in range(2)])
+
+    loaders, resumed = ([tp.DataLoader(Items(20), 20, True) for _ in range(2)] for _ in range(2))
+    epochs(loaders)
+    for loader, new in zip(loaders, resumed, strict=True):
+        new.load_state_dict(loader.state_dict())
+    assert epochs(loaders) == epochs(resumed)

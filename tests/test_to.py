@@ -204,6 +204,8 @@ def test_no_other_gpu_gets_a_context():
 import threading, torch, torch_poc as tp
 torch.cuda.set_device(1)
 sources = [tp.range(8).batch(2).to("cuda"), tp.DataLoader(range(8), 2, num_workers=2, device="cuda")]
+pinned = [tp.DataLoader(s, 2, num_workers=n, pin_memory=True) for s in (range(8), tp.range(8)) for n in (0, 1)]
+(thread := threading.Thread(target=lambda: [list(loader) for loader in pinned])).start(), thread.join()
 found = []
 thread = threading.Thread(target=lambda: found.extend(batch.device.index for s in sources for batch in s))
 thread.start(), thread.join()

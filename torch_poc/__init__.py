@@ -14,6 +14,7 @@ from torch_poc.dataset.readers import list_files, read_tokens
 from torch_poc.dataset.sources import from_sequence, from_tensor_slices, from_tensors, range
 from torch_poc.iterator import Iterator
 from torch_poc.loader import DataLoader
+from torch_poc.profile import profile
 from torch_poc.runtime.placement import place_workers, worker_device
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "from_tensors",
     "list_files",
     "place_workers",
+    "profile",
     "range",
     "read_tokens",
     "worker_device",

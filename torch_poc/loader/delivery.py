@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -12,6 +12,9 @@ from torch_poc.core.collate import Allocator, heap
 from torch_poc.runtime.parcel import Parcel
 from torch_poc.runtime.staging import Shelf
 from torch_poc.runtime.transfer import Arrival, Transfer, transfer_to
+
+if TYPE_CHECKING:
+    from torch_poc.loader import DataLoader
 
 
 class _Stay(Transfer):
@@ -22,16 +25,27 @@ class _Stay(Transfer):
         return value
 
 
+def pinned(value: Any, index: int) -> Any:
+    with torch.accelerator.device_index(index):
+        return pin_memory(value)
+
+
+def home_gpu(loader: "DataLoader[Any]") -> int:
+    """The GPU of the thread that made the loader, or if CUDA was not in use by then, of this one."""
+    home: int | None = getattr(loader, "_home", None)
+    return torch.accelerator.current_device_index() if home is None else home
+
+
 class _Pin(_Stay):
     """Into torch's own page-locked memory, which knows when a user's non-blocking copy from it is done."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: int) -> None:
         super().__init__()
-        index = torch.accelerator.current_device_index()
+        self._index = index
         self._thread = ThreadPoolExecutor(1, "torch_poc-pin", torch.accelerator.set_device_index, (index,))
 
     def send(self, make: Callable[[Allocator], Any]) -> Arrival:
-        value = pin_memory(make(heap))
+        value = pinned(make(heap), self._index)
         return lambda: value
 
     def forward(self, parcel: Parcel) -> Arrival:
@@ -48,7 +62,7 @@ def can_pin(asked: bool) -> bool:
     return asked
 
 
-def delivery(device: torch.device | None, pin: bool, shelf: Shelf) -> Transfer:
-    if device is not None:
-        return transfer_to("DataLoader", device, shelf)
-    return _Pin() if can_pin(pin) else _Stay()
+def delivery(loader: "DataLoader[Any]", shelf: Shelf) -> Transfer:
+    if loader.device is not None:
+        return transfer_to("DataLoader", loader.device, shelf)
+    return _Pin(home_gpu(loader)) if can_pin(loader.pin_memory) else _Stay()

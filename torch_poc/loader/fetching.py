@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any
 
 from torch_poc.core.errors import CheckpointError, Failure, WorkerError
-from torch_poc.loader.reading import BATCH, END, Begin, Reader, Recipe
+from torch_poc.loader.reading import BATCH, END, Begin, Note, Reader, Recipe
 from torch_poc.loader.sampling import DONE, Indices
 from torch_poc.runtime.parcel import Destination
 from torch_poc.runtime.pool import ProcessPool, Ticket
@@ -69,15 +69,17 @@ class InWorkers:
         self.depth, self.timeout, self.in_order = loader.prefetch_factor, loader.timeout, loader.in_order
         self.destination = Transfer.destination(loader.device)
         self.tasks: deque[_Task] = deque()
-        self.latest: list[Ticket] = []
-        """For each worker, the ticket whose note has its snapshot after the last batch delivered from it."""
+        self._begun: list[Ticket] = []
+        self._latest: list[dict[str, Any]] = []
+        """For each worker, the parts of its snapshot that came with the batches delivered so far."""
         self.delivered: Ticket | None = None
         self._starts: list[Begin] = []
         self._backlog: dict[int, Any] = {}
 
     def begin(self, starts: list[Begin], turn: list[int], pending: dict[int, Any]) -> None:
         """Start the epoch in each worker, and hand out the first tasks: `pending` ones, to workers in `turn`."""
-        self.latest = [self.pool.submit(start, Destination(), worker) for worker, start in enumerate(starts)]
+        self._latest = [{} for _ in starts]
+        self._begun = [self.pool.submit(start, Destination(), worker) for worker, start in enumerate(starts)]
         self._starts, self._backlog = starts, pending
         for worker in turn * self.depth:
             self._submit(worker)
@@ -107,7 +109,7 @@ class InWorkers:
             outcome = self._send_on(task, transfer)
             if outcome == END:
                 self.tasks = deque(other for other in self.tasks if other.ticket.worker != ticket.worker)
-                self.latest[ticket.worker] = ticket
+                self._keep(ticket.worker, ticket.note)
                 continue
             self.pool.receive()
             for _, later in zip(range(_SENT_AHEAD + 1), self.tasks, strict=False):
@@ -116,7 +118,7 @@ class InWorkers:
             self.tasks.remove(task)
             ticket.parcel, self.delivered = None, ticket
             if outcome != FAILED:
-                self.latest[ticket.worker] = ticket
+                self._keep(ticket.worker, ticket.note)
             if task.arrival is not None:
                 return task.arrival()
             if outcome == FAILED:
@@ -128,28 +130,38 @@ class InWorkers:
         """Start a finished task's batch on its way, and return the task's outcome."""
         if task.ticket.parcel is None:
             return None
-        outcome: str = FAILED if task.ticket.note == FAILED else task.ticket.note[0]
+        outcome: str = FAILED if task.ticket.note == FAILED else task.ticket.note.outcome
         if outcome == BATCH and task.arrival is None:
             task.arrival = transfer.forward(task.ticket.parcel)
         return outcome
+
+    def _keep(self, worker: int, note: Note) -> None:
+        self._latest[worker].update(_parts(note))
+
+    def _snapshot(self, worker: int) -> dict[str, Any] | None:
+        if not isinstance(first := self._begun[worker].note, Note):  # Stopped before it began: it can begin again.
+            return self._starts[worker].saved
+        parts = {**_parts(first), **self._latest[worker]}
+        reader = pickle.loads(parts["reader"])
+        if isinstance(reader, Failure):
+            raise CheckpointError(f"the dataset's state cannot be saved: {reader.error}") from reader.error
+        reader = reader and {**reader, **parts.get("progress", {})}
+        return {"reader": reader, "generators": pickle.loads(parts["generators"])}
 
     def pending(self) -> dict[int, Any]:
         return {**self._backlog, **{task.number: task.indices for task in self.tasks if task.number >= 0}}
 
     def state(self) -> dict[str, Any]:
-        if self.pool.alive and not self.pool.wait(lambda: all(t.note for t in self.latest), self.timeout):
+        if self.pool.alive and not self.pool.wait(lambda: all(t.note for t in self._begun), self.timeout):
             raise WorkerError(f"DataLoader timed out after {self.timeout} seconds")
-        # A worker that was stopped before it answered has delivered nothing, and needs only its first task again.
-        readers = [
-            pickle.loads(t.note[1]) if t.note else start.saved
-            for t, start in zip(self.latest, self._starts, strict=True)
-        ]
-        for reader in readers:
-            if isinstance(reader, Failure):
-                raise CheckpointError(f"the dataset's state cannot be saved: {reader.error}") from reader.error
+        readers = [self._snapshot(worker) for worker in range(len(self._begun))]
         return {"readers": readers, "turn": list(dict.fromkeys(task.ticket.worker for task in self.tasks))}
 
     def let_go(self) -> None:
         """Drop the batches that were never delivered, and keep what `state` needs."""
         for task in self.tasks:
             task.ticket, task.arrival = Ticket(task.ticket.worker), None
+
+
+def _parts(note: Note) -> dict[str, Any]:
+    return {name: part for name, part in zip(Note._fields, note, strict=True) if part is not None}

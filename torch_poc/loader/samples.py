@@ -108,7 +108,7 @@ class SampleEpochs:
     def start(self, loader: "DataLoader[Any]") -> SampleIterator:
         if loader.timeout and not loader.num_workers:
             raise ValueError("timeout needs num_workers > 0.")
-        saved, self.saved = self.saved, None
+        saved = self.saved
         if loader.tunes_workers:
             self.count = self.count or WorkerCount(loader)
             width = self.count.for_next_epoch(resuming=saved is not None)
@@ -122,12 +122,13 @@ class SampleEpochs:
         if saved is not None:
             self.close()
             states = saved["now"]["global"]
-            self.stand_in = None if states == generators.get_states() else StandIn(states)
+            self.stand_in = None if states == generators.get_states() else self.stand_in or StandIn.of(states)
         elif self.stand_in is not None and self.stand_in.seed != torch.initial_seed():
             self.stand_in = None
         self.epoch, pool = self._begin(loader, saved and saved["epoch"])
+        self.saved = None
         # After the workers are forked, so that they do not inherit CUDA.
-        transfer = delivery(loader.device, loader.pin_memory, Shelf(self.owner))
+        transfer = delivery(loader, Shelf(self.owner))
         iterator = SampleIterator(self.epoch, transfer, None if loader.persistent_workers else pool, self.count)
         self.iterators.add(iterator)
         return iterator
@@ -237,7 +238,8 @@ class SampleEpochs:
             if loader.tunes_workers:
                 loader.num_workers = saved["epoch"]["workers"]
             _readers(loader, saved["epoch"], _get_distributed_settings()[1])
-        Chance(loader).set_own(saved["now"])
+        Chance(loader).set_own(saved["now"], rewind=not (saved["epoch"] and saved["epoch"]["finished"]))
+        self.stand_in = None
         self.saved = saved
 
     def close(self) -> None:

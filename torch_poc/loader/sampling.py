@@ -1,8 +1,7 @@
 """Draws an epoch's indices, and draws them again after a restore."""
 
 import copy
-import zlib
-from array import array
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch.utils.data import BatchSampler
 
 from torch_poc.core.errors import CheckpointError
+from torch_poc.loader.digests import checksum
 from torch_poc.loader.stateful import Tap
 from torch_poc.runtime import generators
 
@@ -25,23 +25,25 @@ class Chance:
         for sampler in self.samplers:  # Grows as it goes, down wrappers of any depth.
             if (inner := getattr(sampler, "sampler", None)) is not None and not any(inner is s for s in self.samplers):
                 self.samplers.append(inner)
+        self._counting = [loader.dataset, *self.samplers]
         found = [getattr(holder, "generator", None) for holder in (loader, *self.samplers)]
         self.generators = [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def get(self) -> dict[str, Any]:
-        epochs = [getattr(sampler, "epoch", None) for sampler in self.samplers]
+        epochs = [getattr(holder, "epoch", None) for holder in self._counting]
         return {
             "global": generators.get_states(),
             "own": [generator.get_state() for generator in self.generators],
             "epochs": [epoch if isinstance(epoch, int) else None for epoch in epochs],
         }
 
-    def set_own(self, saved: dict[str, Any]) -> None:
+    def set_own(self, saved: dict[str, Any], rewind: bool = True) -> None:
+        """Without `rewind`, an epoch that the program has already set further on stays."""
         for generator, state in zip(self.generators, saved["own"], strict=True):
             generator.set_state(state.cpu())
-        for sampler, epoch in zip(self.samplers, saved["epochs"], strict=True):
-            if epoch is not None and hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
+        for holder, epoch in zip(self._counting, saved["epochs"], strict=True):
+            if epoch is not None and hasattr(holder, "set_epoch") and (rewind or epoch > getattr(holder, "epoch", 0)):
+                holder.set_epoch(epoch)
 
     def set(self, saved: dict[str, Any]) -> None:
         generators.set_states(saved["global"])
@@ -59,12 +61,23 @@ class StandIn:
         self.states = states
         self.seed = torch.initial_seed()
 
+    @staticmethod
+    def of(states: tuple[Any, ...]) -> "StandIn":
+        """Loaders that were saved together, and are restored together, share one, as they shared the real ones."""
+        stand_in = _stand_ins.get(key := (hash(states), torch.initial_seed()))
+        if stand_in is None:
+            stand_in = _stand_ins[key] = StandIn(states)
+        return stand_in
+
     @contextmanager
     def drawing(self) -> Iterator[None]:
         with generators.preserved():
             generators.set_states(self.states)
             yield
             self.states = generators.get_states()
+
+
+_stand_ins: "weakref.WeakValueDictionary[tuple[int, int], StandIn]" = weakref.WeakValueDictionary()
 
 
 class Indices:
@@ -101,11 +114,7 @@ class Indices:
             indices = next(self.iterator, DONE)
         if indices is not DONE:
             self.drawn += 1
-            numbers: Any = indices if type(indices) is list else [indices]
-            try:  # noqa: SIM105
-                self.checksum = zlib.crc32(array("q", numbers), self.checksum)
-            except (TypeError, OverflowError):  # Keys that are no integers go unchecked.
-                pass
+            self.checksum = checksum(indices, self.checksum)
         return indices
 
     def state(self, pending: dict[int, Any]) -> dict[str, Any]:

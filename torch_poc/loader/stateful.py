@@ -14,8 +14,9 @@ class Tap:
     def __init__(self, source: Any, saved: dict[str, Any] | None = None) -> None:
         self.source = source
         self.iterator: Any = None
-        self.ended = False
+        self.ended = self.begun = False
         self._saved = saved
+        """Stands for the state until the first `next`: before that a generator has not looked at a loaded one."""
 
     @property
     def stateful(self) -> bool:
@@ -23,25 +24,29 @@ class Tap:
 
     def state(self) -> dict[str, Any] | None:
         """None if only a replay can bring the iterator back."""
-        if self._saved is not None or not self.stateful:
+        if not self.stateful and self._saved is None:
+            return None
+        if self._saved is not None and not self.begun:
             return self._saved
         own = is_stateful(self.iterator) and self.iterator is not self.source
         return {
             "source": self.source.state_dict() if is_stateful(self.source) else None,
             "iterator": self.iterator.state_dict() if own else None,
             "ended": self.ended,
+            "fresh": not (self.begun or own),  # Then the source's state may still be the last epoch's end.
         }
 
     def __iter__(self) -> Iterator[Any]:
-        saved, self._saved = self._saved, None
+        saved = self._saved
         self.iterator = iter(self.source) if saved is None else _restored(self.source, saved)
-        if saved is not None and saved["ended"]:
-            self.ended = True
+        if saved is not None and (saved["ended"] or saved["fresh"]):
             # Some sources rewind themselves when they end. Others wait to go on from a loaded end, and would
             # give an empty next epoch. Only asking tells which.
             if any(True for _ in self.iterator):
                 _load(self.source, saved["source"])
-            return iter(())
+            if saved["ended"]:
+                return iter(())
+            self.iterator = iter(self.source)
         return _Watched(self) if self.stateful else self.iterator
 
 
@@ -53,6 +58,7 @@ class _Watched:
         return self
 
     def __next__(self) -> Any:
+        self.tap.begun = True
         try:
             return next(self.tap.iterator)
         except StopIteration:

@@ -80,7 +80,10 @@ def collate_into(fn: Callable[[Any], Any], samples: Any, allocate: Allocator) ->
 def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
     if batch[0].is_nested or batch[0].layout is not torch.strided:
         return torch_collate.collate_tensor_fn(batch)  # type: ignore[no-any-return]
-    return stack_tensors(batch, _allocator.get())
+    stacked = stack_tensors(batch, _allocator.get())
+    if stacked.dtype is not batch[0].dtype and torch_worker._worker_info is not None:
+        return torch.stack(tuple(batch), out=batch[0].new_empty(0))  # As torch's workers do with mixed dtypes.
+    return stacked
 
 
 def _stacking() -> dict[Any, Any]:

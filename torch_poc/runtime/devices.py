@@ -1,7 +1,10 @@
 """Names devices, and finds what in a value can move to one."""
 
+import copy
+import functools
 import multiprocessing
 import operator
+from collections import UserDict, UserList, deque
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
@@ -61,6 +64,12 @@ def usable(step: str, device: torch.device) -> torch.device:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
+@functools.cache
+def side_stream(device: torch.device) -> torch.Stream:
+    """One for each GPU: torch's allocator caches memory by stream, so a new one each epoch would reserve more."""
+    return torch.Stream(device)
+
+
 def as_tensor(value: Any) -> Any:
     """A NumPy array or scalar of numbers as a tensor, and anything else as it is."""
     if not isinstance(value, np.ndarray | np.generic) or torch_dtype(value.dtype) is None:
@@ -81,9 +90,16 @@ def map_movable(fn: Callable[[Any], Any], value: Any, arrays: bool = False) -> A
     if arrays:
         value = as_tensor(value)
     if callable(getattr(type(value), "to", None)) and kind is not Ragged:  # Its tensors are staged like any others.
+        if isinstance(value, UserDict) and kind.__module__.startswith("transformers."):  # And so are a tokenizer's.
+            value = map_children(lambda child: map_movable(fn, child), value)
         return fn(value)
     if kind is list:
         return [map_movable(fn, item, arrays) for item in value]
+    if isinstance(value, list | deque | UserList):
+        clone = copy.copy(value)
+        for i, item in enumerate(value):
+            clone[i] = map_movable(fn, item, arrays)
+        return clone
     return map_children(lambda child: map_movable(fn, child, arrays), value) if tree.is_branch(kind) else value
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from torch_poc.core.collate import is_plain
-from torch_poc.runtime.devices import map_movable
+from torch_poc.runtime.devices import map_movable, side_stream
 from torch_poc.runtime.staging import Arena, Leaf, Writer, tensor_at
 
 _INLINE_BYTES = 8192
@@ -37,6 +37,8 @@ class Message(NamedTuple):
     body: bytes | tuple[int, int]
     layout: bytes | tuple[int, int]
     buffers: list[tuple[int, int]]
+    on_gpu: bytes | tuple[int, int]
+    """The pickled handles of its GPU tensors, last first; empty if there are none."""
     slot: int | None
     size: int
     walk: bool
@@ -53,15 +55,21 @@ def is_stageable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and is_plain(value) and not value.__dict__
 
 
+def _is_on_gpu(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.is_cuda and is_plain(value)
+
+
 def _staged(index: int) -> Any:
     raise pickle.UnpicklingError(f"object {index} can only be found by the unpickler that was given it")
 
 
-def _own_copy(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...]) -> torch.Tensor:
+def _own_copy(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...], device: torch.device) -> torch.Tensor:
     """A worker's GPU tensor, copied device to device so that it outlives the worker."""
-    theirs = rebuild(*arguments)
-    ours = theirs.clone()
-    torch.cuda.current_stream(ours.device).synchronize()
+    stream = side_stream(device)  # Waiting there does not wait for the training step.
+    with torch.cuda.device(device), stream:
+        theirs = rebuild(*arguments)
+        ours = theirs.clone()
+        stream.synchronize()
     return ours
 
 
@@ -76,8 +84,8 @@ def _reduce(refer: Callable[[Any], int | None], value: Any) -> Any:
         flat = value.resolve_conj().resolve_neg().reshape(-1).contiguous()
         data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
         return _from_bytes, (data, value.dtype, tuple(value.shape))
-    if type(value) is torch.Tensor and value.is_cuda and is_plain(value):
-        return _own_copy, reduce_tensor(value)
+    if _is_on_gpu(value):
+        return _own_copy, (*reduce_tensor(value), value.device)
     return NotImplemented
 
 
@@ -133,14 +141,18 @@ def loads(body: bytes, referred: Sequence[Any], buffers: Sequence[Any] = ()) -> 
 def pack(value: Any, writer: Writer, destination: Destination) -> Message:
     """In the worker: put `value` into the writer's slot."""
     tensors: dict[int, tuple[int, torch.Tensor]] = {}
+    on_gpu: list[torch.Tensor] = []
     walk = False
 
     def refer(item: Any) -> int | None:
+        if _is_on_gpu(item):
+            on_gpu.append(item)
+            return -len(on_gpu)
         return tensors.setdefault(id(item), (len(tensors), item))[0] if is_stageable(item) else None
 
     def find(item: Any) -> Any:
         nonlocal walk
-        walk |= refer(item) is None
+        walk |= not is_stageable(item) or refer(item) is None
         return item
 
     def spill(data: bytes) -> bytes | tuple[int, int]:
@@ -152,7 +164,8 @@ def pack(value: Any, writer: Writer, destination: Destination) -> Message:
     body = dumps(value, refer, raw)
     leaves = tuple([tuple(writer.put(tensor)) for _, tensor in tensors.values()])
     parts = spill(body), spill(pickle.dumps((leaves, bound))), [writer.put_bytes(buffer) for buffer in raw]
-    return Message(*parts, writer.slot, writer.size, walk)
+    handles = spill(dumps(on_gpu[::-1], lambda _: None) if on_gpu else b"")
+    return Message(*parts, handles, writer.slot, writer.size, walk)
 
 
 @functools.lru_cache(maxsize=16)
@@ -168,6 +181,8 @@ class Parcel:
         self.message = message
         self.lease = None if message.slot is None else arena.lease(message.slot, message.size)
         self.layout = _layout(bytes(self._bytes(message.layout)))
+        # At once, as the worker keeps its own until then, even if nobody opens this.
+        self._on_gpu: list[torch.Tensor] = loads(self._bytes(message.on_gpu), ()) if message.on_gpu else []
 
     def _bytes(self, part: bytes | tuple[int, int]) -> Any:
         if isinstance(part, bytes):
@@ -177,11 +192,10 @@ class Parcel:
 
     def _tensor(self, leaf: Leaf, lend: bool) -> torch.Tensor:
         assert self.lease is not None
-        memory, mapping, arena, slot = self.lease
+        memory = self.lease.memory
         # torch takes page-locked memory for its own, and would copy from it without telling us when it is done.
-        if lend and leaf.nbytes >= _LENT_BYTES and not mapping.unlock:
-            mapping.touch(self.message.size)
-            arena.lent.add(slot)
+        if lend and leaf.nbytes >= _LENT_BYTES and not self.lease.mapping.unlock:
+            self.lease.lend(self.message.size)
             return tensor_at(memory, leaf)
         return tensor_at(memory, leaf).clone()
 
@@ -190,4 +204,6 @@ class Parcel:
         lend = self.lease is not None and len(self.lease.arena.lent) < _LENT_SLOTS
         tensors = [*bound, *[self._tensor(leaf, lend) for leaf in self.layout.leaves[len(bound) :]]]
         buffers = [np.array(self._bytes(part)) for part in self.message.buffers]
-        return loads(self._bytes(self.message.body), tensors, buffers)
+        for tensor in self._on_gpu:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        return loads(self._bytes(self.message.body), tensors + self._on_gpu, buffers)

@@ -1,8 +1,10 @@
 """Memory that processes share. It has no name, so the size of /dev/shm does not matter and a kill leaves nothing."""
 
 import ctypes
+import errno
 import mmap
 import os
+import resource
 import weakref
 from collections.abc import Callable
 from multiprocessing import reduction
@@ -17,10 +19,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.mremap.restype = ctypes.c_void_p
+_libc.mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MADV_POPULATE_READ = 22
+_MOVE_TO_FIXED = 0x03
 _PUNCH_HOLE = 0x03
 
 
@@ -48,6 +53,13 @@ class SharedFile:
         file = cls(_libc.memfd_create(b"torch_poc", 1))
         if file.fd < 0:
             raise OSError(ctypes.get_errno(), f"cannot create shared memory: {os.strerror(ctypes.get_errno())}")
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        if limit != resource.RLIM_INFINITY and limit < size:
+            raise OSError(
+                errno.EFBIG,
+                f"shared memory is a sparse file of {size:,} bytes, of which only the batches take memory, but files "
+                f"are limited to {limit:,} here. Run `ulimit -f unlimited` first.",
+            )
         os.ftruncate(file.fd, size)
         return file
 
@@ -68,13 +80,9 @@ class Mapping:
 
     def __init__(self, file: SharedFile, offset: int, size: int, private: bool = False) -> None:
         sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, file.fd, offset)
-        if address == _MAP_FAILED:
-            raise MemoryError(
-                f"cannot map {size:,} bytes of shared memory ({os.strerror(ctypes.get_errno())}). Use smaller "
-                "batches, fewer workers or a lower prefetch_factor, or raise the process's memory limit."
-            )
-        self.address: int = address
+        self.address = _map(size, sharing, file.fd, offset)
+        self.private = private
+        address = self.address
         self.size = size
         self.unlock: list[Callable[[], Any]] = []
         """What to do before unmapping. Not empty once the memory is page-locked, or about to be."""
@@ -92,6 +100,22 @@ class Mapping:
             start = self._touched - self._touched % mmap.PAGESIZE
             _libc.madvise(self.address + start, size - start, _MADV_POPULATE_READ)
             self._touched = size
+
+    def detach(self) -> None:
+        """Turn these addresses into ordinary private memory with the same contents."""
+        copy = _map(self.size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE, -1, 0)
+        ctypes.memmove(copy, self.address, self._touched)
+        self.private = _libc.mremap(copy, self.size, self.size, _MOVE_TO_FIXED, self.address) != _MAP_FAILED
+
+
+def _map(size: int, flags: int, fd: int, offset: int) -> int:
+    address: int = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+    if address == _MAP_FAILED:
+        raise MemoryError(
+            f"cannot map {size:,} bytes of shared memory ({os.strerror(ctypes.get_errno())}). Use smaller "
+            "batches, fewer workers or a lower prefetch_factor, or raise the process's memory limit."
+        )
+    return address
 
 
 def _unmap(address: int, size: int, unlock: list[Callable[[], Any]]) -> None:

@@ -59,11 +59,11 @@ class Arena:
 
     def mapping(self, slot: int, size: int) -> Mapping:
         mapping = self._mappings.get(slot)
-        if mapping is None or mapping.size < size:
+        if mapping is None or mapping.size < size or mapping.private:
             if size > _SLOT_BYTES:
                 raise MemoryError(f"a batch of {size:,} bytes is over the limit of {_SLOT_BYTES:,}.")
             # Batches that vary in size must not remap, and page-lock again, at each new record.
-            room = min(aligned(size + (size // 2 if mapping else 0), 1 << 16), _SLOT_BYTES)
+            room = min(aligned(size + (size // 2 if mapping and not mapping.private else 0), 1 << 16), _SLOT_BYTES)
             mapping = self._mappings[slot] = Mapping(self.file, slot * _SLOT_BYTES, room)
         return mapping
 
@@ -100,6 +100,25 @@ class Lease(NamedTuple):
     mapping: Mapping
     arena: Arena
     slot: int
+
+    def lend(self, size: int) -> None:
+        """Say that a user gets tensors on the first `size` bytes."""
+        self.mapping.touch(size)
+        self.arena.lent.add(self.slot)
+        _lent[id(self.memory)] = self.memory
+
+
+_lent: "weakref.WeakValueDictionary[int, NDArray[np.uint8]]" = weakref.WeakValueDictionary()
+
+
+def _detach_lent() -> None:
+    """A forked child may hold a batch after its parent has dropped it, and the slot has been written again."""
+    for ref in _lent.valuerefs():
+        if (memory := ref()) is not None and isinstance(mapping := memory.base, Mapping) and not mapping.private:
+            mapping.detach()
+
+
+os.register_at_fork(before=_detach_lent)
 
 
 def _release(slot: int, flags: NDArray[np.uint8], leased: set[int], lent: set[int]) -> None:

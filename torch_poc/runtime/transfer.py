@@ -12,7 +12,7 @@ import torch
 
 from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.errors import Failure
-from torch_poc.runtime.devices import map_movable, move, usable
+from torch_poc.runtime.devices import map_movable, move, side_stream, usable
 from torch_poc.runtime.landing import Landing
 from torch_poc.runtime.parcel import Destination, Parcel, is_stageable
 from torch_poc.runtime.shared import Mapping
@@ -76,7 +76,7 @@ class CudaTransfer(Transfer):
         super().__init__(device, elements)
         self._shelf = shelf
         self._arena: Arena | None = None
-        self._stream = _side_stream(device)
+        self._stream = side_stream(device)
         self._copying: deque[tuple[torch.Event, Lease]] = deque()
         self._landing: Landing | None = None
 
@@ -150,12 +150,6 @@ class _Staged:
 
     def __init__(self, index: int) -> None:
         self.index = index
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.Stream:
-    """One for each GPU: torch's allocator caches memory by stream, so a new one each epoch would reserve more."""
-    return torch.Stream(device)
 
 
 @functools.cache

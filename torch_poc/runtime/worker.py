@@ -46,7 +46,7 @@ class Job(ABC):
 def serve(shipped: Shipped, index: int, connection: Connection, file: SharedFile) -> None:
     job: Job = shipped.value
     gc.freeze()  # A collection would write to, and so copy, every page of objects that the parent made.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and stops the workers.
+    signal.signal(signal.SIGINT, lambda *_: None)  # The parent hears it too. SIG_IGN would pass to subprocesses.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
     arena = Arena(file)
