@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import drain
+from harness import drain, show
 
 import torch_poc as tp
 from torch_poc.profile import profile
 
-SECONDS = 3.0
+SECONDS, TURN_SECONDS = 4.0, 0.15
 
 
 def python_work(x: int) -> int:
@@ -54,26 +54,30 @@ def jobs(folder: Path) -> dict[str, Callable[[], Any]]:
 
 
 def timed(subject: Any) -> float:
-    start = time.perf_counter()
-    drain(subject)
-    return time.perf_counter() - start
+    """The mean seconds of a pass."""
+    start, passes = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < TURN_SECONDS:
+        drain(subject)
+        passes += 1
+    return seconds / passes
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("| Job | A pass | Overhead: median of pairs | Quartiles |\n|---|---|---|---|")
+    print("| Job | Off | Overhead: median of pairs | Quartiles |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for name, make in jobs(Path(folder)).items():
             if sys.argv[1:] and not any(word in name for word in sys.argv[1:]):
                 continue
             subject, offs, ratios, deadline = make(), [], [], time.monotonic() + SECONDS
-            drain(subject)
+            count = sum(1 for _ in subject)
             while time.monotonic() < deadline or len(ratios) < 4:  # In turns, so that drift falls on both alike.
                 offs.append(timed(subject))
                 with profile(subject):
                     ratios.append(timed(subject) / offs[-1] - 1)
             low, middle, high = statistics.quantiles(ratios)
-            print(f"| {name} | {statistics.median(offs) * 1e3:.0f} ms | {middle:+.1%} | {low:+.1%} to {high:+.1%} |")
+            rate = show(count / statistics.median(offs))
+            print(f"| {name} | {rate} | {middle:+.1%} | {low:+.1%} to {high:+.1%} |")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch_poc.core.block import Block, Objects
 from torch_poc.core.cursor import Cursor, State
 from torch_poc.core.node import Node
-from torch_poc.ops.prefetch import ReadAhead, Transparent
+from torch_poc.ops.prefetch import ReadAhead
 from torch_poc.profile.spans import Span, here, timed
 from torch_poc.profile.stages import Stage, nesting
 
@@ -16,49 +16,40 @@ if TYPE_CHECKING:
 
 handed: "WeakKeyDictionary[Block, Stage]" = WeakKeyDictionary()
 """The blocks that a stage may load on a thread of its own, where no span says whom that thread works for."""
+_NOWHERE = Span(None, None, {}, Span(None, None, {}))
 
 
 class Watched(Cursor):
     def __init__(self, recorder: "Recorder", node: Node, cursor: Cursor) -> None:
         self._recorder, self._node, self._cursor = recorder, node, cursor
-        self._stage: Stage | None = None
+        self._last: Any = _NOWHERE
+        """The span of the last call, which is nearly always that of the next."""
 
     def _span(self) -> Span | None:
         """Where a call counts. None once the profile has ended, and while the node is unknown."""
-        if not self._recorder.open:
-            return None
-        stage, outer = self._stage or self._find_stage(), here.span
-        if stage is None:
-            return None
-        assert stage.reader is not None
-        return (outer or stage.reader.lane(get_ident())).child(stage, stage)
-
-    def _find_stage(self) -> Stage | None:
-        stage = self._recorder.loop.stages.get(self._node)
+        outer, stage = here.span, self._last.stage or self._recorder.loop.stages.get(self._node)
         # Nodes that a step has made as it runs are known from the first read, which comes to the last of them.
-        if stage is None and (span := here.span) is not None and span.stage.node is not None:
-            stage = span.stage.adopt(self._node)
-        if stage is not None:
-            self._stage = stage
-            self._queued = isinstance(self._cursor, ReadAhead)
-            self._handed = isinstance(stage.reader.node, Transparent)  # type: ignore[union-attr]
-        return stage
+        if stage is None and outer is not None and outer.stage.node is not None:
+            stage = outer.stage.adopt(self._node)
+        if stage is None or not self._recorder.open:
+            return None
+        self._last = span = (outer or stage.reader.lane(get_ident())).child(stage, stage)
+        return span
 
     def read(self, n: int) -> Block:
-        cursor: Any = self._cursor
-        if (span := self._span()) is None:
-            return self._cursor.read(n)
+        cursor, span = self._cursor, self._last
+        if not (span.outer is here.span and self._recorder.open) and (span := self._span()) is None:
+            return cursor.read(n)
         stage = span.stage
-        if self._queued and not cursor.left and cursor.input.begun:
-            stage.fullness += cursor.input.fullness()
-            stage.looks += 1
-        block = timed(span, self._cursor.read, n)
-        if span.outer.key is not stage:  # type: ignore[union-attr]  # A selection opens its own node once more.
+        if stage.queues and isinstance(cursor, ReadAhead) and not cursor.left:
+            _look_at(cursor.input, stage)
+        block = timed(span, cursor.read, n)
+        if span.outer.key is not stage:  # A selection opens its own node once more.
             stage.elements += len(block)
-            stage.reads += 1
-            if type(block) not in stage.nesting or not stage.reads & (stage.reads - 1):
+            stage.reads = reads = stage.reads + 1
+            if not reads & (reads - 1) or type(block) not in stage.nesting:
                 stage.nesting = stage.nesting | nesting(block)
-            if self._handed and not isinstance(block, Objects):
+            if stage.reader.queues and type(block) is not Objects:
                 handed[block] = stage.reader
         return block
 
@@ -74,3 +65,9 @@ class Watched(Cursor):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cursor, name)
+
+
+def _look_at(queue: Any, stage: Stage) -> None:
+    if queue.begun:
+        stage.fullness += queue.fullness()
+        stage.looks += 1

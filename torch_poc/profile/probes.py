@@ -174,6 +174,8 @@ def _loading(method: Method) -> Method:
                 return method(block, *arguments, **named)
             outer = stage.lane(threading.get_ident())
         step = getattr(block, "step", None)
+        if step is not None and step is getattr(outer.key, "node", None):  # A step that loads its own block.
+            return method(block, *arguments, **named)
         key = outer.keys.get(step, type(block)) if isinstance(step, Node) else type(block)
         return timed(outer.child(key), partial(method, **named) if named else method, block, *arguments)
 

@@ -10,8 +10,8 @@ from torch.autograd import profiler
 
 T = TypeVar("T")
 
-_SLOW_SECONDS = 1e-4
-"""The processor's clock costs two system calls. Quicker calls than this count as all computing, without them."""
+_IDLE_SHARE, _CHECK_EVERY = 0.02, 16
+"""The processor's clock costs two system calls. So a span that is hardly ever idle reads it only now and then."""
 
 
 class Span:
@@ -65,7 +65,7 @@ os.register_at_fork(after_in_child=lambda: setattr(here, "span", None))
 def timed(span: Span, fn: Callable[..., T], *arguments: Any) -> T:
     """`fn(*arguments)`, counted in `span`; and a range of the trace, if `torch.profiler` is recording one."""
     outer, here.span = here.span, span
-    cpu = thread_time() if span.seconds >= span.calls * _SLOW_SECONDS else None
+    cpu = thread_time() if span.idle > _IDLE_SHARE * span.seconds or not span.calls % _CHECK_EVERY else None
     start = perf_counter()
     try:
         if profiler._is_profiler_enabled and span.stage is not None:
@@ -77,5 +77,5 @@ def timed(span: Span, fn: Callable[..., T], *arguments: Any) -> T:
         span.calls += 1
         span.seconds += seconds
         if cpu is not None:
-            span.idle += seconds - (thread_time() - cpu)
+            span.idle += max(0.0, seconds - (thread_time() - cpu))
         here.span = outer

@@ -11,6 +11,8 @@ from weakref import WeakKeyDictionary
 
 from torch_poc.core.block import Block, Objects
 from torch_poc.core.node import Node
+from torch_poc.ops.pooled import Pooled
+from torch_poc.ops.prefetch import Prefetch
 from torch_poc.profile.spans import Span
 
 Shares = dict["Stage", float]
@@ -34,18 +36,20 @@ class Stage:
         self.inputs: dict[Hashable, Stage] = {}
         self.nesting: Counter[type] = Counter()
         self.lanes: dict[Hashable, Span] = {}
+        self.queues = isinstance(node, Prefetch | Pooled)
         self.inner = self.in_processes = False
         self.elements = self.reads = 0
         self.fullness, self.looks = 0.0, 0
 
     def adopt(self, node: Node, place: int | None = None) -> "Stage":
         """The stage of `node`, which is this one's input at `place`, or else one of its inner datasets."""
-        key = place, node.name, place is None and _form(node)
+        inputs = node.inputs
+        key = place, node.name, place is None and tuple(map(_form, inputs))
         if (stage := self.inputs.get(key)) is None:
             stage = self.inputs[key] = Stage(node.label(), self, node)
             stage.inner = place is None
         self.stages[node] = stage
-        for number, input in enumerate(node.inputs):
+        for number, input in enumerate(inputs):
             stage.adopt(input, number)
         return stage
 
