@@ -53,6 +53,12 @@ def test_names_each_step_whose_restore_is_not_bounded(explained):
     assert re.findall(r"A restore of step (\d), (\w+)", footer) == [("1", "from_generator"), ("4", "shuffle")]
 
 
+@pytest.mark.parametrize(("name", "unbounded"), [("a.tfrecord", False), ("a.tfrecord.gz", True)])
+def test_a_compressed_file_has_no_bounded_restore(tmp_path, explained, name, unbounded):
+    tp.write_tfrecord(tmp_path / name, [{"x": 1}])
+    assert ("not bounded" in explained(tp.read_tfrecord(tmp_path / name))[1]) == unbounded
+
+
 @pytest.mark.parametrize(
     "then",
     [
@@ -81,8 +87,8 @@ def test_prints_a_nodes_own_remarks(explained):
         def remarks(self):
             return ["one", "two"]
 
-    rows, footer = explained(tp.Dataset(Odd(tp.range(3).node)))
-    assert rows[1][-1] == "one; two"
+    _, footer = explained(tp.Dataset(Odd(tp.range(3).node)))
+    assert footer.startswith("Step 2, odd: one.\nStep 2, odd: two.\n")
     assert "step 2, odd, is not bounded: it is odd." in footer
 
 

@@ -15,6 +15,7 @@ from PIL import Image
 import torch_poc as tp
 from torch_poc.core.block import Block, Objects
 from torch_poc.core.collate import heap
+from torch_poc.formats.example import Examples
 from torch_poc.formats.tokens import Windows
 from torch_poc.ops.indexed import Indexed
 from torch_poc.profile import probes, profile
@@ -250,6 +251,16 @@ def test_token_batches_keep_their_fast_path_and_its_cost_goes_to_the_reader(tmp_
     monkeypatch.setattr(Windows, "_fill", lambda self, outs: time.sleep(0.05) or fill(self, outs))
     report = profiled(tp.DataLoader(tp.read_tokens(tmp_path / "a.bin", 8).shuffle(16, seed=0), batch_size=4))
     assert report.bottleneck.name == "read_tokens"
+
+
+@pytest.mark.parametrize("parse_first", [True, False])
+def test_parsing_is_blamed_on_either_side_of_batch(tmp_path, monkeypatch, parse_first):
+    tp.write_tfrecord(tmp_path / "a.tfrecord", [{"x": i} for i in range(16)])
+    batches, spec = Examples.batches, {"x": tp.Spec((), torch.int64)}
+    monkeypatch.setattr(Examples, "batches", lambda *arguments: time.sleep(0.1) or batches(*arguments))
+    ds = tp.read_tfrecord(tmp_path / "a.tfrecord")
+    report = profiled(ds.parse_example(spec).batch(4) if parse_first else ds.batch(4).parse_example(spec))
+    assert report.bottleneck.name == "parse_example", report
 
 
 def test_leaves_nothing_behind_even_after_an_error():

@@ -7,7 +7,7 @@ from typing import Any
 from torch_poc.core import tree
 from torch_poc.core.node import AUTOTUNE, INFINITE, UNKNOWN, Node
 from torch_poc.core.spec import Spec
-from torch_poc.formats.reader import Reader
+from torch_poc.formats.reader import FileSource, Reader
 from torch_poc.iterator.plan import Plan
 from torch_poc.iterator.table import Table, shortened
 from torch_poc.ops.batch import Batch, Grouped
@@ -56,13 +56,18 @@ def explain(node: Node) -> Table:
         for place in places
     ]
     footer = [
+        f"Step {place.number}, {place.node.name}: {remark}."
+        for place in places
+        for remark in getattr(place.node, "remarks", tuple)()
+    ]
+    footer += [
         f"A restore of step {place.number}, {place.node.name}, is not bounded: {why}."
         for place in places
         if (why := _unbounded(place.node))
     ]
     if repeated := [str(place.number) for place in places if _is_repeated(place)]:
         footer.append(
-            f"Repeated in full by each of torch's workers, and each rank, that keeps a share of the elements: "
+            "Repeated in full in each of torch's workers, and in each rank that takes its share by element: "
             f"step{'s' * (len(repeated) > 1)} {', '.join(repeated)}."
         )
     return Table(["#", "step", "element", "count", "device", "notes"], rows, (0, 3), footer)
@@ -98,14 +103,13 @@ def _notes(place: _Place) -> Iterator[str]:
         if node.num_parallel_calls is not None:
             yield "parallel: reads its datasets ahead, on threads"
         yield "its inner datasets are made as it runs"
-    yield from getattr(node, "remarks", tuple)()
 
 
 def _defers(node: Node) -> bool:
     """Whether it hands on references, whose cost falls on the step that loads them."""
     if isinstance(node, Elementwise):
         return node._lazy or (not node.functions and node.user_function is None)
-    return isinstance(node, Indexed | Reader | Batch | Grouped)
+    return isinstance(node, Indexed | FileSource | Batch | Grouped)
 
 
 def _deferral(place: _Place) -> str:
@@ -132,10 +136,9 @@ def _unbounded(node: Node) -> str | None:
 
 
 def _is_repeated(place: _Place) -> bool:
-    """Whether it calls a function or reads a file, also for the elements that are skipped at the end."""
+    """Whether it does more than move references, also for the elements that are skipped at the end."""
     node = place.node
-    calls = node.functions or getattr(node, "user_function", None) is not None
-    if not (calls or isinstance(node, Reader | Interleave) or node.external_state):
+    if node.moves_only or isinstance(node, Transparent) or (node.indexable and not node.inputs and not node.functions):
         return False
     return not all(_passes_skips(step.node) for step in (place, *place.later))
 

@@ -1,7 +1,8 @@
 """The one change to try, given the bottleneck."""
 
 from torch_poc.core.node import AUTOTUNE
-from torch_poc.formats.reader import Reader
+from torch_poc.formats.reader import FileSource
+from torch_poc.images.step import DecodeImage
 from torch_poc.ops.elementwise import Elementwise
 from torch_poc.ops.filter import Filter
 from torch_poc.ops.interleave import Interleave
@@ -43,6 +44,14 @@ def advise(recorder: Recorder, blame: Blame, stage: Stage, waited: float) -> str
         return _more("num_workers", loader.num_workers, waits)
     if isinstance(stage.node, Pooled):
         return "Send less between workers: return tensors or arrays, and batch before the function. Or use no workers."
+    if isinstance(node := stage.node, DecodeImage):  # Its threads do its work, so it only seems to wait.
+        if node.global_rng:
+            return "Use a built-in recipe in place of augment, or store smaller images."
+        return (
+            "Store smaller images."
+            if node.on_gpu
+            else 'Decode on the GPU, with device="cuda", or store smaller images.'
+        )
     if isinstance(pool := employer.node, Pooled):
         cores = (blame.seconds(stage) - blame.idle[stage]) / recorder.seconds
         one_core = 0.3 < cores < 1.1 < min(pool.size, usable_cpus())
@@ -87,8 +96,8 @@ def _for_serial(stage: Stage, waits: bool, cheap: bool) -> str:
     if isinstance(node, Interleave):
         return "Use fewer, longer inner datasets and a larger block_length, and keep map_func quick."
     if node is not None and node.functions:
-        return "It runs on one thread, in order: move its slow part into a map with num_parallel_calls."
-    if isinstance(node, Reader):
+        return "It runs on one thread, in order. If its function is slow, move that work into a parallel map."
+    if isinstance(node, FileSource) and not node.indexable:
         return "Read several files at once, with interleave(num_parallel_calls=tp.AUTOTUNE), or uncompress them."
     if node is None or isinstance(node, Prefetch):
         return "Hand over fewer, larger elements: batch earlier."
