@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 from harness import drain, show
+from PIL import Image
 
 import torch_poc as tp
 from torch_poc.profile import profile
 
-SECONDS, TURN_SECONDS = 4.0, 0.15
+SECONDS, TURN_SECONDS = 3.5, 0.12
 
 
 def python_work(x: int) -> int:
@@ -36,14 +37,19 @@ class Images:
 def jobs(folder: Path) -> dict[str, Callable[[], Any]]:
     for i in range(8):
         np.arange(1 << 21, dtype=np.uint16).tofile(folder / f"{i}.bin")
+    (folder / "images" / "a").mkdir(parents=True)
+    for i, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (128, 24, 32, 3), np.uint8)):
+        Image.fromarray(pixels).resize((500, 375)).save(folder / "images" / "a" / f"{i}.jpg")
+    photos = tp.image_folder(folder / "images").shuffle(seed=0).batch(32)
     files = tp.list_files(str(folder / "*.bin")).shuffle(seed=0)
     tokens = files.interleave(lambda path: tp.read_tokens(path, 1024), 4, 4).shuffle(1000, seed=0).batch(32)
     workers = {"num_workers": 2, "persistent_workers": True}
     return {
+        "JPEGs to 224 pixels, batch 32": lambda: photos.decode_image("image", 224, recipe="train"),
+        "Python map, batch 32": lambda: tp.range(8000).map(python_work).batch(32),
         "token windows: interleave, shuffle, batch": lambda: tokens,
         "the same, with prefetch": tokens.prefetch,
         "cheap map, filter, batch": lambda: tp.range(200_000).map(lambda x: x + 1).filter(lambda x: x % 3).batch(256),
-        "range, one element at a time": lambda: tp.range(500_000),
         "Python map on 2 threads": lambda: tp.range(8000).map(python_work, 2).batch(32),
         "pipeline in 2 workers": lambda: tp.DataLoader(tp.range(16_000).map(python_work), 32, **workers),
         "torch dataset, no workers": lambda: tp.DataLoader(Images(), 64),

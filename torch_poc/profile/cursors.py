@@ -27,7 +27,8 @@ class Watched(Cursor):
 
     def _span(self) -> Span | None:
         """Where a call counts. None once the profile has ended, and while the node is unknown."""
-        outer, stage = here.span, self._last.stage or self._recorder.loop.stages.get(self._node)
+        outer = here.span
+        stage: Any = self._last.stage or self._recorder.loop.stages.get(self._node)
         # Nodes that a step has made as it runs are known from the first read, which comes to the last of them.
         if stage is None and outer is not None and outer.stage.node is not None:
             stage = outer.stage.adopt(self._node)
