@@ -2,11 +2,11 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from torch_poc.core.cursor import Ahead, State
+from torch_poc.core.cursor import Ahead, State, ahead
 from torch_poc.core.errors import CheckpointError
 from torch_poc.core.node import Node
 
@@ -23,14 +23,44 @@ class Position(NamedTuple):
     share: tuple[int, int] = (0, 1)
     """The worker, and the number of workers, of the torch DataLoader that this pass runs in."""
     ignored: int = 0
+    received: int = 0
+    """How many elements the consumer has received, since the epoch began or the world size changed."""
+    part: tuple[int, int, int] = (0, 1, 0)
+    """The rank, the world size, and the number of lanes if there are any."""
+    mixture: Mapping[str, Any] | None = None
+    """What its mixture of named sources is made of; see `iterator.mixture`."""
+    mixtures: Mapping[str, State] = {}
+
+    def back(self, n: int) -> "Position":
+        """The position before the last `n` elements, which are of the block that is being handed out."""
+        return self._replace(state=ahead(self.state, -n), received=self.received - n)
+
+
+class Saved(NamedTuple):
+    """One rank's entry in a checkpoint."""
+
+    fingerprint: str
+    steps: list[Any]
+    position: Position
 
 
 def save(node: Node, position: Position) -> dict[str, Any]:
-    text = json.dumps({"steps": node.stages, **position._asdict()}, default=_encode, separators=(",", ":"))
-    return {"version": VERSION, "fingerprint": node.fingerprint, "state": zlib.compress(text.encode(), 1)}
+    return _sealed([Saved(node.fingerprint, node.stages, position)])
 
 
-def load(node: Node, checkpoint: Mapping[str, Any]) -> Position:
+def merge(checkpoints: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    if not checkpoints:
+        raise CheckpointError("there are no checkpoints to merge.")
+    return _sealed([entry for checkpoint in checkpoints for entry in load(checkpoint)])
+
+
+def _sealed(entries: Sequence[Saved]) -> dict[str, Any]:
+    rows = [{"fingerprint": e.fingerprint, "steps": e.steps, **e.position._asdict()} for e in entries]
+    text = json.dumps(rows, default=_encode, separators=(",", ":"))
+    return {"version": VERSION, "fingerprint": entries[0].fingerprint, "state": zlib.compress(text.encode(), 1)}
+
+
+def load(checkpoint: Mapping[str, Any]) -> list[Saved]:
     if not isinstance(checkpoint, Mapping) or not {"version", "fingerprint", "state"} <= checkpoint.keys():
         raise CheckpointError("this is not a torch_poc checkpoint: expected the dict that state_dict() returned.")
     if checkpoint["version"] != VERSION:
@@ -39,17 +69,29 @@ def load(node: Node, checkpoint: Mapping[str, Any]) -> Position:
             "Upgrade torch_poc."
         )
     try:
-        saved = json.loads(zlib.decompress(checkpoint["state"]), object_hook=_decode)
-        steps = saved.pop("steps")
-        position = Position(**saved)
-    except (zlib.error, ValueError, TypeError, KeyError) as error:
+        rows = json.loads(zlib.decompress(checkpoint["state"]), object_hook=_decode)
+        entries = [Saved(r.pop("fingerprint"), r.pop("steps"), Position(**r | {"part": (*r["part"],)})) for r in rows]
+        if entries[0].fingerprint != checkpoint["fingerprint"]:
+            raise ValueError("its fingerprint is another pipeline's.")
+    except (zlib.error, ValueError, TypeError, LookupError, AttributeError) as error:
         raise CheckpointError(f"the checkpoint is damaged: {error}") from error
-    if checkpoint["fingerprint"] != node.fingerprint:
-        raise CheckpointError(
-            f"{_difference(steps, node.stages)}. Rebuild the pipeline as it was to resume, or start a new "
-            "iterator without the checkpoint."
-        )
-    return position
+    return entries
+
+
+def marked(state: State, mark: str) -> list[Any]:
+    """The values that a cursor has put into a state as `{mark: value}`, wherever later steps have put those."""
+    if isinstance(state, dict):
+        return [state[mark]] if mark in state else marked(list(state.values()), mark)
+    if isinstance(state, list | tuple):
+        return [value for child in state for value in marked(child, mark)]
+    return marked(state.state, mark) if isinstance(state, Ahead) else []
+
+
+def remarked(state: State, mark: str, value: Any) -> State:
+    """A state without `Ahead`s around its mark, with another value there."""
+    if isinstance(state, dict) and mark in state:
+        return {mark: value}
+    return [remarked(child, mark, value) for child in state] if isinstance(state, list | tuple) else state
 
 
 def fingerprint(saved: Node | str) -> str:
@@ -57,17 +99,15 @@ def fingerprint(saved: Node | str) -> str:
     return saved if isinstance(saved, str) else saved.fingerprint
 
 
-def _difference(saved: list[Any], current: list[Any]) -> str:
+def difference(saved: list[Any], current: list[Any], had: str, has: str = "this pipeline has") -> str:
+    """Where two pipelines' stages first differ."""
     for stage, ((old_name, old), (name, new)) in enumerate(zip_longest(saved, current, fillvalue=("nothing", {})), 1):
         if old_name != name:
-            return f"stage {stage}: the checkpoint was saved with {old_name} here, but this pipeline has {name}"
+            return f"stage {stage}: {had} {old_name} here, but {has} {name}"
         for argument, value in new.items():
             if old.get(argument) != value:
-                return (
-                    f"{name} (stage {stage}): the checkpoint was saved with {argument}={old.get(argument)}, "
-                    f"but this pipeline has {argument}={value}"
-                )
-    return "the checkpoint was saved from another pipeline"
+                return f"{name} (stage {stage}): {had} {argument}={old.get(argument)}, but {has} {argument}={value}"
+    return f"{had} another pipeline"
 
 
 def _encode(value: Any) -> Any:

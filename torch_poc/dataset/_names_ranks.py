@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from torch_poc.dataset.ranks import gather_state
+
+__all__ = ["gather_state"]

@@ -4,15 +4,16 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch_poc.core import checkpoint, external
 from torch_poc.core import spec as specs
 from torch_poc.core.checkpoint import Position
-from torch_poc.core.cursor import ahead
 from torch_poc.core.errors import CheckpointError, Failure, UninitializedError, function
-from torch_poc.core.node import Node
+from torch_poc.core.node import UNKNOWN, Node
+from torch_poc.iterator import policy, resume
 from torch_poc.iterator.passes import NOTHING, Pass
 from torch_poc.iterator.plan import Plan
 from torch_poc.iterator.requests import NextElement, Requests
@@ -116,6 +117,7 @@ class Iterator(Generic[T]):
         self._bind(dataset, Plan(dataset.node, dataset.node))
 
     def _bind(self, dataset: "Dataset[T]", plan: Plan) -> None:
+        policy.check(dataset.node)
         pools = plan.start_pools()  # Here, on the caller's thread, before this iterator has threads.
         with self._lock:
             self._unbind()
@@ -196,15 +198,23 @@ class Iterator(Generic[T]):
         self._requests.wait()
         with self._lock:
             position = self._pass.position() if self._pass else self._position or self._start(take=False)
-            if self._error:  # The pass has counted it, but nobody has received it.
-                position = position._replace(state=ahead(position.state, -1))
-            node = self._binding()[0].node
+            position = position.back(self._unused())
+            dataset, plan = self._binding()
+            node = dataset.node
             steps = [*node.external_steps, *(self._pass.run.external if self._pass else ())]
             external.enforce(external_state, steps, "checkpoint", CheckpointError)
-            return checkpoint.save(node, position)
+            return checkpoint.save(node, plan.described(position))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def _unused(self) -> int:
+        """How many elements the pass has counted that nobody has received."""
+        return len(self._error)
+
+    def load_state_dict(self, state: Mapping[str, Any], changed: resume.Changed = "refuse") -> None:
         """Go to a saved position of the same pipeline. The dataset's next pass is then the epoch after it.
+
+        Args:
+            changed: With "keep_sources", a pipeline that has changed goes on with each unchanged source of its
+                `sample_from_datasets({name: dataset})`. What buffers lose is logged.
 
         Raises:
             CheckpointError: The pipeline, or its files, are not the ones saved. The iterator stays as it was.
@@ -212,7 +222,7 @@ class Iterator(Generic[T]):
         self._requests.wait()
         with self._lock:
             dataset, _ = self._binding()
-            position = checkpoint.load(dataset.node, state)
+            position = resume.position_in(dataset.node, state, changed)
             if tuple(position.share) != (share := dataset.epochs.share_of_stream()):
                 raise CheckpointError(
                     f"the checkpoint was saved by worker {position.share[0]} of {position.share[1]}, and this is "
@@ -221,7 +231,7 @@ class Iterator(Generic[T]):
             restored = self._open(position)
             self._stop(position)
             self._pass = restored
-            dataset.epochs.set(position.epoch + 1, position.seed)
+            dataset.epochs.set(position.epoch + (not policy.has_many_ranks(dataset.node)), position.seed)
 
     def reset(self) -> None:
         """Start the same pass again: the same epoch, in the same order."""
@@ -269,13 +279,21 @@ class Iterator(Generic[T]):
         return self._bound
 
     def _start(self, take: bool) -> Position:
-        epochs = self._binding()[0].epochs
-        return Position(epochs.seed(), epochs.take() if take else epochs.peek(), share=epochs.share_of_stream())
+        dataset = self._binding()[0]
+        epochs, many = dataset.epochs, policy.has_many_ranks(dataset.node)
+        seed, epoch = epochs.seed(), epochs.take(counts=not many) if take else epochs.peek()
+        if take and many:
+            policy.check_starts(dataset.node, epoch, epochs.starts())
+        return Position(seed, epoch, share=epochs.share_of_stream())
 
     def _open(self, position: Position) -> Pass:
-        plan = self._binding()[1]
+        dataset, plan = self._binding()
         pools, self._pools = self._pools, None
-        return Pass(plan, plan.start_pools() if pools is None else pools, position)
+        running = Pass(plan, plan.start_pools() if pools is None else pools, position)
+        if policy.has_many_ranks(dataset.node):  # Only a finished pass counts, so that a peek changes nothing.
+            length = dataset.cardinality() if position.share[1] == 1 else UNKNOWN
+            running.when_finished(partial(dataset.epochs.finish, position.epoch), length)
+        return running
 
     def _stop(self, position: Position | None) -> None:
         running, self._pass, self._position = self._pass, None, position

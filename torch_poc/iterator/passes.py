@@ -1,15 +1,14 @@
 """One pass over a pipeline: its cursors and pools, and the consumer's exact place in it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import length_hint
 from typing import Any
 
 from torch_poc.core.block import EMPTY, Objects
 from torch_poc.core.checkpoint import Position
-from torch_poc.core.context import Context, Run
 from torch_poc.core.cursor import Buffer, Pacer, State, ahead
-from torch_poc.core.node import Node
-from torch_poc.core.selection import ALL, Selection
+from torch_poc.core.node import UNKNOWN, Node
+from torch_poc.iterator.even import check_flags
 from torch_poc.iterator.plan import Plan
 from torch_poc.runtime.pool import ProcessPool
 from torch_poc.runtime.shared import on_release
@@ -19,14 +18,13 @@ NOTHING: Iterator[Any] = iter(())
 
 class Pass:
     def __init__(self, plan: Plan, pools: dict[Node, ProcessPool], start: Position, *, wrap: Any = None) -> None:
-        self.start = start
-        worker, workers = start.share
-        witnesses = {place: (seen, checksum) for place, (seen, checksum) in start.witnesses.items()}
-        self.run = Run(start.seed, start.epoch, plan.owner, workers > 1, witnesses, pools, ignored=start.ignored)
+        self.start, self._distributed = start, plan.distribute is not None
+        self.run = plan.run(start, pools)
         self.run.wrap = wrap
         try:
-            share = Selection(worker, workers) if workers > 1 else ALL
-            self._buffer = Buffer(Context(self.run).open(plan.node, start.state, share))
+            if plan.distribute is not None and plan.flags:
+                check_flags(plan.source, plan.distribute)
+            self._buffer = Buffer(plan.open(self.run, start))
         except BaseException:
             plan.stop_pools(pools)
             raise
@@ -35,40 +33,61 @@ class Pass:
         self._pacer = Pacer()
         self._loaded: Objects = EMPTY
         self._faults: list[int] = []
-        self._place: tuple[State, int, Iterator[Any]] = (start.state, 0, NOTHING)
-        """The state before the loaded elements, how many of them were offered, and those not yet taken."""
+        # A mixture that is given no state starts from the run's log, which moves on.
+        mark = start.state if plan.mixture is None else self._buffer.state()
+        self._place: tuple[State, int, int, Iterator[Any]] = (mark, start.received, 0, NOTHING)
+        """The state and the count before the loaded elements, how many of them were offered, and those not taken."""
+        self._finish: Callable[[], None] | None = None
+        self._length = UNKNOWN
+
+    def when_finished(self, finish: Callable[[], None], length: int) -> None:
+        """Call `finish` at the end, or before with the last of `length` elements: trainers ask no further."""
+        self._finish, self._length = finish, length
 
     def position(self) -> Position:
-        mark, offered, ready = self._place
-        state = ahead(mark, offered - length_hint(ready))
-        return self.start._replace(state=state, witnesses=self.run.witnesses.copy(), ignored=self.run.ignored)
+        (mark, count, offered, ready), run = self._place, self.run
+        taken = offered - length_hint(ready)
+        return self.start._replace(
+            state=ahead(mark, taken),
+            received=count + taken,
+            witnesses=run.witnesses.copy(),
+            mixtures=run.mixtures.copy(),
+            ignored=run.ignored,
+        )
 
     def advance(self) -> Iterator[Any] | Exception:
         """The next elements, or the error that comes next. The end is no elements.
 
         If this raises, for Ctrl-C say, the cursors are in no known state, but `position()` still is exact.
         """
-        mark, offered, _ = self._place
+        mark, count, offered, _ = self._place
         if offered >= len(self._loaded):
-            mark, offered = self._load(), 0
-        if self._faults and self._faults[-1] == offered:
-            self._place = mark, offered + 1, NOTHING
+            mark, count, offered = self._load(), count + offered, 0
+        stop, last = self._faults[-1] if self._faults else len(self._loaded), self._length - 1 - count
+        if self._finish is not None and (self.ended or offered == last):
+            finish, self._finish = self._finish, None
+            finish()
+        if self._faults and stop == offered:
+            self._place = mark, count, offered + 1, NOTHING
             return self._loaded.failures[self._faults.pop()].error
-        stop = self._faults[-1] if self._faults else len(self._loaded)
+        stop = last if offered < last < stop else stop
         ready = iter(self._loaded.items[offered:stop])
-        self._place = mark, stop, ready
+        self._place = mark, count, stop, ready
         return ready
 
     def _load(self) -> State:
         buffer, self._loaded = self._buffer, EMPTY
         mark = buffer.state()
+        self.run.turn += 1
         if not buffer.left:
             buffer.hold(mark, self._pacer.read(buffer.input))
+        self.run.turn += 1
         if buffer.left:
             self._loaded = buffer.read(1 if buffer.block.singly else buffer.loadable()).load()
             self._faults = sorted(self._loaded.failures, reverse=True)
         else:
             self.ended = True
+            mark = buffer.state() if self._distributed else mark  # Past the last round, which other ranks had.
             self.close()
         return mark
 

@@ -3,12 +3,24 @@
 import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch_poc.core import tree
+from torch_poc.core.checkpoint import Position
+from torch_poc.core.context import Context, Run
+from torch_poc.core.cursor import Ahead, Cursor, State
 from torch_poc.core.node import Node
+from torch_poc.core.selection import ALL, Selection
+from torch_poc.iterator import policy
+from torch_poc.iterator.dealing import dealt_first, is_pending
+from torch_poc.iterator.even import Even
+from torch_poc.iterator.mixture import description, mixture
+from torch_poc.ops.distribute import spare
 from torch_poc.ops.elementwise import Elementwise
 from torch_poc.ops.filter import Filter
+from torch_poc.ops.lanes import ByFile
+from torch_poc.ops.mixture_log import MixtureLog
 from torch_poc.ops.poc import Poc
 from torch_poc.ops.pooled import LoadBlocks, Loaded, Pooled
 from torch_poc.ops.sequence import FromSequence
@@ -37,7 +49,48 @@ class Plan:
         self._lent: list[Pooled] = []
         """The steps that share the loader's pool."""
         self._kept: ProcessPool | None = None
+        self.source, self.distribute, self.mixture = node, policy.distribution(node), mixture(node)
+        self.flags = policy.needs_flags(node)
+        """Whether the ranks exchange a flag for each step."""
+        if self.mixture is not None:
+            node = policy.swapped(node, self.mixture, MixtureLog)
+        if self.flags and isinstance(self.distribute, ByFile):
+            node = policy.redistributed(node, _evened=True)
+        if (step := policy.distribution(node)) is not None:
+            node = policy.swapped(node, step, dealt_first)
         self.node = self._loaded(node)
+
+    def run(self, start: Position, pools: dict[Node, ProcessPool]) -> Run:
+        witnesses = {place: (seen, checksum) for place, (seen, checksum) in start.witnesses.items()}
+        run = Run(start.seed, start.epoch, self.owner, start.share[1] > 1, witnesses, pools, ignored=start.ignored)
+        run.mixtures.update(start.mixtures)
+        return run
+
+    def open(self, run: Run, start: Position) -> Cursor:
+        """The cursor that the consumer reads."""
+        share = Selection(*start.share) if start.share[1] > 1 else ALL
+        if (step := self.distribute) is None or not self.flags:
+            return self._open(run, start.state, share)
+
+        def padding(rank: int, state: State) -> Cursor:
+            donor = Plan(policy.redistributed(self.source, rank=rank, _padding=True), self.owner)
+            return donor._open(spare(run), state)
+
+        state, count = (start.state.state, start.state.count) if isinstance(start.state, Ahead) else (start.state, 0)
+        where = self.source.fingerprint, start.epoch, start.received
+        fresh = start.state is None and not start.mixtures
+        cursor = Even(step, partial(self._open, run, share=share), padding, state, where, fresh)
+        cursor.skip(count)
+        return cursor
+
+    def _open(self, run: Run, state: State, share: Selection = ALL) -> Cursor:
+        return Context(run, self.distribute.key if self.distribute else ()).open(self.node, state, share)
+
+    def described(self, position: Position) -> Position:
+        """With what another rank, or a changed pipeline, must know to go on from there."""
+        if (step := self.distribute) is not None:
+            position = position._replace(part=(step.rank, step.world_size, getattr(step, "lane_count", 0)))
+        return position._replace(mixture=description(self.source, self.mixture) if self.mixture else None)
 
     def _loaded(self, node: Node) -> Node:
         """`node`, for a reader that looks at its elements."""
@@ -54,6 +107,8 @@ class Plan:
         if self.workers is not None and self._portable(node):
             if _holds_python_values(node):
                 return Loaded(node), False
+            if isinstance(node, Loaded):  # The workers load it instead.
+                return self._deferred(node.input)[0], True
             if isinstance(node, Elementwise):
                 return replace(node, input=self._deferred(node.input)[0], _lazy=True), True
             if isinstance(node, Filter):
@@ -63,13 +118,17 @@ class Plan:
                 inputs = {input: self._deferred(input) for input in node.inputs}
                 return node.with_inputs(lambda input: inputs[input][0]), any(flag for _, flag in inputs.values())
         if isinstance(node, Pooled):
-            return replace(node, input=node.input.with_inputs(self._loaded)), False
+            return replace(node, input=self._pooled(node.input)), False
         node = node.with_inputs(self._loaded)
         if isinstance(node, To) and isinstance(below := node.input, Pooled) and self._feeds_gpu(below, node):
             fused = replace(below, target=node.target)
             self._lent = [fused if pooled is below else pooled for pooled in self._lent]
             return fused, False
         return node, False
+
+    def _pooled(self, node: Node) -> Node:
+        """`node`, whose pending work a pool of the pipeline's own does."""
+        return node.with_inputs(lambda input: self._pooled(input) if is_pending(input) else self._loaded(input))
 
     def _portable(self, node: Node) -> bool:
         """Whether the step and its input stay off the GPU, or workers may use one."""

@@ -8,6 +8,7 @@ import torch.utils.data
 
 from torch_poc.core.node import AUTOTUNE
 from torch_poc.dataset import Dataset
+from torch_poc.iterator import policy, resume, trainers
 from torch_poc.loader.pipelines import PipelineEpochs
 from torch_poc.loader.samples import SampleEpochs
 from torch_poc.runtime import devices
@@ -113,13 +114,28 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         """The position after the last batch received from the latest iterator; once that has ended, the next epoch."""
         return self._runner().state_dict(self)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], changed: resume.Changed = "refuse") -> None:
         """Make the next `iter` go on from a saved position.
+
+        Args:
+            changed: For a `tp.Dataset`; see `tp.Iterator.load_state_dict`.
 
         Raises:
             CheckpointError: Here or in that `iter`, if going on would lose or repeat samples.
         """
-        self._runner().load_state_dict(self, state)
+        if isinstance(runner := self._runner(), PipelineEpochs):
+            runner.load_state_dict(self, state, changed)
+        elif changed == "refuse":
+            runner.load_state_dict(self, state)
+        else:
+            raise ValueError(f"load_state_dict: changed={changed!r} is for a tp.Dataset with named sources.")
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        if isinstance(self.dataset, Dataset):
+            return trainers.keeps_loader(self, policy.is_split(self.dataset.node))
+        sampler = getattr(self.batch_sampler, "sampler", self.sampler)
+        return trainers.keeps_loader(self, isinstance(sampler, torch.utils.data.DistributedSampler))
 
     def close(self) -> None:
         """Stop the workers of every iterator, and free staging memory. A later `iter` starts anew."""

@@ -4,17 +4,23 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import default_collate, default_convert
 
-from torch_poc.core import checkpoint, seeds
+from torch_poc.core import seeds
+from torch_poc.core.checkpoint import Position
+from torch_poc.core.node import AUTOTUNE
 from torch_poc.dataset import Dataset
-from torch_poc.iterator import Iterator
+from torch_poc.dataset.ranks import gather_state
+from torch_poc.iterator import Iterator, resume, trainers
+from torch_poc.iterator.passes import Pass
 from torch_poc.iterator.plan import Plan, Workers
 from torch_poc.loader.delivery import can_pin
 from torch_poc.loader.steps import Pin, TorchStacking
 from torch_poc.loader.workers import Setup
+from torch_poc.ops.pooled import Pooled
 from torch_poc.runtime.staging import Owner
 
 if TYPE_CHECKING:
@@ -29,29 +35,43 @@ class PipelineEpochs:
         self.owner = Owner()
         self.saved: Mapping[str, Any] | None = None
         """A checkpoint that waits for the next `iter`."""
+        self.changed: resume.Changed = "refuse"
         self.latest: _Latest | None = None
         self.iterators: weakref.WeakSet[Iterator[Any]] = weakref.WeakSet()
 
     def start(self, loader: "DataLoader[Any]") -> Iterator[Any]:
-        dataset = _pipeline(loader)
+        dataset, lightning = _pipeline(loader), trainers.Lightning.calling()
+        if lightning is not None and self.latest is not None and self.latest.epoch is not None:
+            dataset.epochs.finish(self.latest.epoch)  # It may cut each epoch short, but does so on all ranks.
         if self.plan is None or not loader.persistent_workers:
             self.plan = Plan(dataset.node, self.owner, _workers(loader, dataset))
         iterator = _LoaderIterator()
         iterator._bind(dataset, self.plan)
+        latest = _Latest(iterator, lightning)
         saved, self.saved = self.saved, None
         if saved is not None:
-            iterator.load_state_dict(saved)
-        iterator.latest = self.latest = _Latest(iterator)
+            iterator.load_state_dict(saved, self.changed)
+            assert iterator._position is not None
+            latest.epoch = iterator._position.epoch
+            if lightning is not None:
+                lightning.resume_at(iterator._position.received)
+        iterator.latest = self.latest = latest
         self.iterators.add(iterator)
         return iterator
 
     def state_dict(self, loader: "DataLoader[Any]") -> dict[str, Any]:
-        state = self.saved or (self.latest and self.latest.state())
-        return dict(state or _idle(_pipeline(loader)).state_dict())
+        latest = self.latest
+        if latest and latest.lightning and latest.lightning.is_done and latest.epoch is not None and not self.saved:
+            loader.dataset.epochs.finish(latest.epoch)  # type: ignore[attr-defined]
+            latest = None
+        state = dict(self.saved or (latest and latest.state()) or _idle(_pipeline(loader)).state_dict())
+        if self.latest and self.latest.lightning and not self.saved and trainers.Lightning.is_saving():
+            return gather_state(state)  # Every rank is here, and only rank 0's state is kept.
+        return state
 
-    def load_state_dict(self, loader: "DataLoader[Any]", state: Mapping[str, Any]) -> None:
-        checkpoint.load(_pipeline(loader).node, state)
-        self.saved = state
+    def load_state_dict(self, loader: "DataLoader[Any]", state: Mapping[str, Any], changed: resume.Changed) -> None:
+        resume.parts_for(_pipeline(loader).node, state, changed)
+        self.saved, self.changed = state, changed
 
     def close(self) -> None:
         for iterator in list(self.iterators):
@@ -63,8 +83,10 @@ class PipelineEpochs:
 class _Latest:
     """The position of a loader's latest iterator, which is kept when a loop that is left drops that iterator."""
 
-    def __init__(self, iterator: "_LoaderIterator") -> None:
-        self.iterator = weakref.ref(iterator)
+    def __init__(self, iterator: "_LoaderIterator", lightning: trainers.Lightning | None) -> None:
+        self.iterator, self.lightning = weakref.ref(iterator), lightning
+        self.epoch: int | None = None
+        """Known once the pass has begun."""
         self.last: dict[str, Any] | None = None
         self.pid = os.getpid()
 
@@ -79,10 +101,17 @@ class _LoaderIterator(Iterator[Any]):
     def unfinished_state(self) -> dict[str, Any] | None:
         return None if self._pass is not None and self._pass.ended else self.state_dict()
 
+    def _unused(self) -> int:
+        return super()._unused() + (self.latest.lightning.held if self.latest and self.latest.lightning else 0)
+
+    def _open(self, position: Position) -> Pass:
+        if self.latest is not None:
+            self.latest.epoch = position.epoch
+        return super()._open(position)
+
     def close(self) -> None:
-        latest, self.latest = self.latest, None
-        if latest is not None:
-            latest.last = self.unfinished_state()
+        if self.latest is not None:
+            self.latest.last, self.latest = self.unfinished_state(), None
         super().close()
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -120,8 +149,10 @@ def _workers(loader: "DataLoader[Any]", dataset: Dataset[Any]) -> Workers | None
         return None
     # From the pipeline's own seed: the global generator must not move with the number of workers.
     setup = Setup.of(loader, None, seeds.derive(dataset.epochs.seed(), dataset.epochs.peek()) >> 2)
+    count = AUTOTUNE if loader.tunes_workers else loader.num_workers
+    setup = replace(setup, count=Pooled(dataset.node, count).size)
     return Workers(
-        loader.num_workers,
+        count,
         loader.prefetch_factor or 2,
         loader.timeout,
         loader.multiprocessing_context,

@@ -17,8 +17,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from torch_poc.runtime.shared import Mapping, SharedFile
 
-# A cell is one page of int64: these three, then a ring with a row for each recent pass of workers.
-_NEXT_EPOCH, _SEED, _PASSES = range(3)
+# A cell is one page of int64: these four, then a ring with a row for each recent pass of workers.
+_NEXT_EPOCH, _SEED, _STARTS, _PASSES = range(4)
 _CELL, _RING = 512, 127
 _NO_SEED = -1
 
@@ -36,7 +36,7 @@ class Epochs:
     def __init__(self, seeded_by: "Epochs | None" = None) -> None:
         self.seeded_by = seeded_by
         """The counter that holds the root seed, if not this one."""
-        self._own = [0, _NO_SEED]
+        self._own = [0, _NO_SEED, 0]
         self._shared: tuple[SharedFile, int, NDArray[np.int64]] | None = None
         self._pid = os.getpid()
         self._joined = 0
@@ -67,7 +67,7 @@ class Epochs:
             self.seeded_by.set(seed=seed)
         with self._cell() as cell:
             if epoch is not None:
-                cell[_NEXT_EPOCH] = epoch
+                cell[_NEXT_EPOCH], cell[_STARTS] = epoch, 0
             if seed is not None:
                 cell[_SEED] = seed
 
@@ -75,7 +75,18 @@ class Epochs:
         with self._cell() as cell:
             return int(cell[_NEXT_EPOCH])
 
-    def take(self) -> int:
+    def starts(self) -> int:
+        """How many passes have started the next epoch without counting."""
+        with self._cell() as cell:
+            return int(cell[_STARTS])
+
+    def finish(self, epoch: int) -> None:
+        """Count a pass that did not count when it started, unless the counter has moved since."""
+        with self._cell() as cell:
+            if cell[_NEXT_EPOCH] == epoch:
+                cell[_NEXT_EPOCH], cell[_STARTS] = epoch + 1, 0
+
+    def take(self, counts: bool = True) -> int:
         """The epoch of a pass that starts now. All the workers of one pass get the same."""
         with self._cell() as cell:
             epoch = int(cell[_NEXT_EPOCH])
@@ -92,7 +103,7 @@ class Epochs:
                         return int(other_epoch)
                 ring[cell[_PASSES] % _RING] = _loader_seed(), self._joined, first, epoch
                 cell[_PASSES] += 1
-            cell[_NEXT_EPOCH] = epoch + 1
+            cell[_NEXT_EPOCH if counts else _STARTS] += 1
             return epoch
 
     @contextmanager
@@ -112,7 +123,7 @@ class Epochs:
 
     def _snapshot(self) -> None:
         with self._cell() as cell:
-            self._own = [int(cell[_NEXT_EPOCH]), int(cell[_SEED])]
+            self._own = [int(number) for number in cell[:_PASSES]]
 
     def __getstate__(self) -> tuple[Any, ...]:
         self._snapshot()
