@@ -21,7 +21,7 @@ from harness import drain, header, report, show
 
 import torch_poc as tp
 
-SECONDS = 0.1
+SECONDS = 0.05
 COUNT = 1 << 20
 TOKENS = 2048
 

@@ -72,6 +72,10 @@ class _Documents(Judging):
             )
         return document if size <= length else (length if rule == "truncate" else 0, arrays)
 
+    def look(self, block: Block) -> tuple[Block, bytes, int]:
+        loaded = block.borrowed()  # Rows are copied from them.
+        return *self.judge(block, loaded), loaded.nbytes
+
     def judge(self, block: Block, loaded: Objects) -> tuple[Block, bytes]:
         rule = None if self.step.overlong == "split" else self._ruled
         documents = self.call(self.layout.document, block, loaded, rule)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torch_poc.core.block import Block, Columns, Index, Objects
+from torch_poc.core import tree
+from torch_poc.core.block import Block, Index, Objects
 from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.spec import torch_dtype
 
@@ -22,6 +23,8 @@ BARE = "tokens"
 """The field that a document goes to if it is no dict."""
 ADDED = ("segment_ids", "positions")
 _IGNORED_LABEL = -100
+_TOKENS_TOGETHER = 16_384
+"""Single rows are written this many tokens at a time, and a row that is kept keeps that much memory."""
 
 
 class Layout:
@@ -130,10 +133,12 @@ class Packed(Block):
         return Packed(self.layout, Objects(self.rows)[index].items)
 
     def load(self, allocate: Allocator = heap) -> Objects:
-        if not self.rows:
-            return Objects([])
-        batch = self.layout.render(self.rows, heap)
-        return Columns([out.numpy() for out in batch.values()], dict.fromkeys(batch)).load()
+        rows, step = [], _TOKENS_TOGETHER // self.layout.length + 1
+        for start in range(0, len(self), step):
+            batch = self.layout.render(self.rows[start : start + step], heap)
+            columns = [list(map(torch.from_numpy, out.numpy())) for out in batch.values()]
+            rows += tree.assemble(dict.fromkeys(batch), columns)
+        return Objects(rows)
 
     def batches(self, bounds: Sequence[int], allocate: Allocator) -> list[Any]:
         return [self.layout.render(self.rows[a:b], allocate) for a, b in pairwise(bounds)]
@@ -141,6 +146,10 @@ class Packed(Block):
     @property
     def nbytes(self) -> int:
         return len(self) and len(self) * sum(array.nbytes for array in self.layout.padding)
+
+    @property
+    def loaded_nbytes(self) -> int:
+        return self.nbytes + 8 * len(ADDED) * self.layout.length * len(self)
 
     @property
     def kind(self) -> Hashable:
