@@ -3,6 +3,7 @@
 import errno
 import gc
 import logging
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -130,3 +131,51 @@ def test_a_restore_is_refused_if_other_elements_are_damaged_but_not_after_a_pass
     outcomes(first := build(fails_on(20, error=lambda text: OSError(errno.EIO, text))), 3)
     (second := build(fails_on())).load_state_dict(first.state_dict())
     assert list(second) == list(build(fails_on()))[3:]
+
+
+def test_a_restore_is_refused_if_an_inner_dataset_that_has_ended_was_another():
+    def build(length):
+        return iter(tp.range(40).interleave(lambda i: tp.range(length if i == 1 else 5), 2).shuffle(50, seed=0))
+
+    next(first := build(5))
+    with pytest.raises(tp.CheckpointError):
+        (second := build(6)).load_state_dict(first.state_dict())
+        list(second)
+
+
+def test_a_passing_fault_in_opening_a_dataset_loses_nothing():
+    faults = [OSError(errno.EIO, "once")]
+
+    def inner(i):
+        if i == 3 and faults:
+            raise faults.pop()
+        return tp.range(5 * i, 5 * i + 5)
+
+    found = outcomes(iter(tp.range(8).interleave(inner, 2).shuffle(10, seed=0)))
+    found.remove(Raised(OSError))
+    assert sorted(found) == list(range(40))
+
+
+def test_a_restore_through_a_filter_holds_little():
+    def build():
+        return iter(tp.range(3000).map(lambda i: bytes(50_000)).filter(len).map(len).shuffle(2000, seed=0))
+
+    next(first := build())
+    tracemalloc.start()
+    try:
+        build().load_state_dict(first.state_dict())
+        assert tracemalloc.get_traced_memory()[1] < 50 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_pass_that_is_empty_by_chance_does_not_end_a_repeat():
+    passes = iter([[1], [], [], [2], [], [3]])
+    assert list(tp.from_generator(lambda: next(passes)).repeat().take(3)) == [1, 2, 3]
+
+
+def test_drop_last_does_not_hide_errors(caplog):
+    with pytest.raises(TypeError, match="must return"):
+        list(tp.range(8).interleave(lambda i: 5, 4).batch(32, drop_last=True))
+    assert len(list(tp.range(5).map(fails_on(4)).batch(2, drop_last=True))) == 2
+    assert "bad 4" in caplog.text

@@ -274,7 +274,9 @@ class Mixed(Block):
 
     @cached_property
     def _places(self) -> list[Indices]:
-        return [np.flatnonzero(self.which == p) for p in range(len(self.parts))]
+        return np.split(
+            np.argsort(self.which, kind="stable"), np.cumsum(np.bincount(self.which, None, len(self.parts)))[:-1]
+        )
 
     @cached_property
     def _ranks(self) -> Indices:
@@ -294,7 +296,8 @@ class Mixed(Block):
     def __getitem__(self, index: Index) -> Block:
         ranks = self._ranks[index]
         present, which = np.unique(self.which[index], return_inverse=True)
-        parts = [self.parts[p][ranks[which == i]] for i, p in enumerate(present)]
+        ranks, bounds = ranks[np.argsort(which, kind="stable")], pairwise([0, *np.cumsum(np.bincount(which)).tolist()])
+        parts = [self.parts[p][ranks[a:b]] for p, (a, b) in zip(present.tolist(), bounds, strict=True)]
         return Mixed(parts, which) if len(parts) > 1 else join(parts)
 
     def load(self, allocate: Allocator = heap) -> Objects:

@@ -182,6 +182,8 @@ class Pacer:
 
     def note(self, count: int, seconds: float, nbytes: int) -> None:
         """Learn from what a block of `count` elements cost."""
+        if count < self.size and seconds < 2e-4 and nbytes * self.size < count * BLOCK_BYTES:
+            return  # A short read is mostly fixed cost, and says nothing about a full one.
         fits = count * min(self.seconds / max(seconds, 1e-9), BLOCK_BYTES / max(nbytes, 1))
         self.size = max(1, int(min(fits, max(8 * count, self.size), BLOCK_ELEMENTS)))
 

@@ -8,6 +8,7 @@ which they run dry, and sorts what they gave by moment.
 
 import heapq
 import reprlib
+import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -26,6 +27,7 @@ from torch_poc.core.node import AUTOTUNE, NEUTRAL, Node
 from torch_poc.ops.elementwise import watching
 from torch_poc.ops.filter import Uncounted
 from torch_poc.ops.indexed import Indexed
+from torch_poc.ops.judging import Witness
 from torch_poc.ops.read_ahead import THREAD_NAME, ReadsAhead, thread_pool
 from torch_poc.ops.revisit import Revisit
 from torch_poc.storage import redact
@@ -110,6 +112,13 @@ class _Slot:
     def start(self, node: Node, cursor: Cursor, source: State, position: int, element: Objects) -> None:
         self.node, self.buffer, self.source, self.element = node, Buffer(cursor), (source, position), element.items[0]
 
+    def digest(self) -> bytes:
+        """Tells its dataset from others. That of a mere number counts by length, which is far cheaper."""
+        assert self.node is not None
+        if type(self.node) is _Broken:
+            return b"broken"
+        return b"%d" % self.node.cardinality() if type(self.element) is int else self.node.fingerprint.encode()
+
     def take(self, n: int) -> tuple[Block, int, int]:
         assert self.buffer is not None
         self.clock += n
@@ -129,7 +138,14 @@ class _InterleaveCursor(Relay):
         self.turn = min(step.block_length, _LONGEST_BLOCK)
         self.round = self.turn * step.cycle_length
         self.position: int
-        inner, self.position, saved = state or (None, 0, [(i, 0, None) for i in range(step.cycle_length)])
+        self.checksum: int
+        inner, self.position, saved, self.checksum = state or (
+            None,
+            0,
+            [(i, 0, None) for i in range(step.cycle_length)],
+            0,
+        )
+        self.witness = Witness(step, ctx)
         self.slots = {index: _Slot(index, clock) for index, clock, _ in saved}
         self.input = self._open_input(ctx, inner)
         try:
@@ -171,7 +187,10 @@ class _InterleaveCursor(Relay):
             except _NoDataset as error:
                 return _Broken(Failure(TypeError(*error.args), damage=False))
             except Exception as error:
-                return _Broken(Failure.of(error, self._where(position, block.items[0])))
+                failure = Failure.of(error, self._where(position, block.items[0]))
+                if not failure.damage:  # A passing fault takes no place: the pass opens again, and tries again.
+                    raise
+                return _Broken(failure)
 
     def _where(self, position: int, element: Any) -> str:
         element = redact(element) if isinstance(element, str) else element
@@ -231,8 +250,14 @@ class _InterleaveCursor(Relay):
 
     def _refill(self, slot: _Slot, stop: int) -> bool:
         """Give a dry slot more elements, or end its turn. False if it will never have any."""
-        if slot.buffer is None and not self._start_next(slot):
-            return False
+        if slot.buffer is None:
+            started = self._start_next(slot)
+            if started:
+                self.checksum = zlib.crc32(slot.digest(), self.checksum)
+                self.witness.record(self.position, self.checksum)
+            self.witness.check(self.position, self.checksum, ended=not started)
+            if not started:
+                return False
         assert slot.buffer is not None
         if not slot.buffer.fill(self._places_before(slot, stop)):
             slot.close()
@@ -276,7 +301,7 @@ class _InterleaveCursor(Relay):
             (s.index, s.clock, s.buffer and (*s.source, None if type(s.node) is _Broken else s.node, s.buffer.state()))
             for s in self.slots.values()
         ]
-        return self.input.state(), self.position, slots
+        return self.input.state(), self.position, slots, self.checksum
 
     def close(self) -> None:
         for slot in self.slots.values():

@@ -16,6 +16,30 @@ from torch_poc.core.node import Step
 from torch_poc.ops.elementwise import MOST_CALLS, call_each, watching
 
 _MOST_WITNESSES = 64
+_MOST_HELD = 16 << 20
+"""How many bytes a restore holds to check its witness at once. Beyond that it checks when the stream gets there."""
+
+
+class Witness:
+    """How far a cursor had come when the pass was saved, and the checksum of what it had decided by then."""
+
+    def __init__(self, step: Step, ctx: Context) -> None:
+        self.step, self.all, self.place = step, ctx.run.witnesses, ctx.place(step)
+        self.count, self.checksum = self.all.get(self.place, (0, 0))
+
+    def check(self, count: int, checksum: int, ended: bool = False) -> None:
+        if (count == self.count and checksum != self.checksum) or (ended and count < self.count):
+            raise CheckpointError(
+                f"{self.step.label()}: it now keeps other elements than before the checkpoint, or finds other sizes "
+                "or datasets, so resuming would lose or repeat data. The data must be the same, and each function "
+                "up to here must depend on its argument alone; use random_map to be random."
+            )
+
+    def record(self, count: int, checksum: int) -> None:
+        if count > self.count:
+            self.all[self.place] = count, checksum
+            if len(self.all) > _MOST_WITNESSES:
+                self.all.pop(next(iter(self.all.copy())), None)
 
 
 class Judging(Relay):
@@ -33,9 +57,9 @@ class Judging(Relay):
         self.checksum: int
         inner, self.seen, self.checksum = state or (None, 0, 0)
         self.input = ctx._replace(decides=True).open(step.input, inner)
-        self.place = ctx.place(step)
+        self.witness = Witness(step, ctx)
         self.pacer = Pacer()
-        self.replaying = self.ended = False
+        self.ended = False
         self.repeatable = True
         """False after a passing fault, which a restore would not meet again."""
 
@@ -54,45 +78,41 @@ class Judging(Relay):
             return call_each(self.step, block, loaded, self.seen, fn, then)
 
     def resumed(self) -> Overflow:
-        """This cursor, once it has gone as far as the saved pass went, and has judged as that did."""
-        buffer = Overflow(self)
-        seen, checksum = self.ctx.run.witnesses.get(self.place, (0, 0))
-        if seen <= self.seen:
-            return buffer
-        mark, blocks, self.replaying = self.state(), [], True
-        while self.seen < seen and (kept := self._sift(seen - self.seen)) is not None:
-            blocks.append(kept)
-        self.replaying = False
-        if (self.seen, self.checksum) != (seen, checksum):
+        """This cursor, once it has gone as far as the saved pass went, if that takes little memory."""
+        buffer, mark, blocks, nbytes = Overflow(self), self.state(), [], 0
+        try:
+            while self.replaying and nbytes < _MOST_HELD and (kept := self._sift(self.most)) is not None:
+                blocks.append(kept)
+                nbytes += kept.nbytes
+        except BaseException:
             self.close()
-            raise CheckpointError(
-                f"{self.step.label()}: it now keeps other elements than before the checkpoint, or finds other sizes, "
-                "so resuming would lose or repeat data. The data must be the same, and each function up to here "
-                "must depend on its argument alone; use random_map to be random."
-            )
+            raise
         buffer.hold(mark, join(blocks))
         return buffer
 
+    @property
+    def replaying(self) -> bool:
+        return self.seen < self.witness.count
+
     def read(self, n: int) -> Block:
         while (kept := self._sift(n)) is not None:
-            witnesses = self.ctx.run.witnesses
-            if self.repeatable:
-                witnesses[self.place] = self.seen, self.checksum
-            if len(witnesses) > _MOST_WITNESSES:
-                witnesses.pop(next(iter(witnesses.copy())), None)
             if kept:
                 return kept
             n = min(2 * n, self.most)  # So that a long run of rejected elements is not read one by one.
         return EMPTY
 
     def _sift(self, n: int) -> Block | None:
-        start = perf_counter()
+        start, n = perf_counter(), min(n, self.witness.count - self.seen) if self.replaying else n
         if self.ended or not (block := self.input.read(min(n, self.pacer.size, self.most))):
+            self.witness.check(self.seen, self.checksum, ended=True)
             return None
         kept, verdicts, nbytes = self.look(block)
         self.repeatable &= all(failure.damage for failure in kept.failures.values())
         self.seen += len(kept) + 1 if self.ended else len(block)  # Where it ends must not depend on the block.
         self.checksum = zlib.crc32(verdicts, self.checksum)
+        self.witness.check(self.seen, self.checksum)
+        if self.repeatable:
+            self.witness.record(self.seen, self.checksum)
         self.pacer.note(len(block), perf_counter() - start, nbytes)
         return kept
 

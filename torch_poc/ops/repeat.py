@@ -10,6 +10,8 @@ from torch_poc.core.node import INFINITE, Step
 from torch_poc.core.selection import ALL, ENDLESS
 from torch_poc.ops.indexed import Indexed, IndexedCursor
 
+_MOST_EMPTY_PASSES = 1000
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Repeat(Step):
@@ -32,12 +34,14 @@ class Repeat(Step):
             length = source.cardinality()
             size = ENDLESS if total == INFINITE else total
             return IndexedCursor(lambda positions: source.gather(positions % length), ALL, size, state or 0)  # type: ignore[attr-defined]
-        return _RepeatCursor(self, ctx, *(state or (0, False, None)))
+        return _RepeatCursor(self, ctx, *(state or (0, -1, None)))
 
 
 class _RepeatCursor(Relay):
-    def __init__(self, step: Repeat, ctx: Context, number: int, begun: bool, state: State) -> None:
-        self.step, self.ctx, self.number, self.begun = step, ctx, number, begun
+    def __init__(self, step: Repeat, ctx: Context, number: int, last: int, state: State) -> None:
+        self.step, self.ctx, self.number = step, ctx, number
+        self.last = last
+        """The last pass that had an element; -1 if none had."""
         self.length = step.input.cardinality()
         self.input = self._open(state)
 
@@ -48,18 +52,23 @@ class _RepeatCursor(Relay):
         if self.step.count is not None and self.number + passes >= self.step.count:
             return False
         self.input.close()
-        self.number, self.begun = self.number + passes, False
+        self.number += passes
+        self.last += passes - 1
         self.input = self._open(None)
         return True
 
+    def _barren(self) -> bool:
+        """Whether an endless repeat gives up. An input that has had elements may be empty by chance."""
+        return self.step.count is None and (self.last < 0 or self.number - self.last >= _MOST_EMPTY_PASSES)
+
     def read(self, n: int) -> Block:
         while not (block := self.input.read(n)):
-            if self.step.count is None and not self.begun:
+            if self._barren():
                 message = "repeat(): the input has no elements, so it cannot be repeated for ever."
                 return failed(Failure(ValueError(message), damage=False))
             if not self._advance():
                 return EMPTY
-        self.begun = True
+        self.last = self.number
         return block
 
     def skip(self, n: int) -> int:
@@ -67,8 +76,8 @@ class _RepeatCursor(Relay):
         while left:
             skipped = self.input.skip(left)
             left -= skipped
-            self.begun |= skipped > 0
-            if left and self.step.count is None and not self.begun:
+            self.last = self.number if skipped else self.last
+            if left and self._barren():
                 return n  # All that follows is the failure above.
             if left:
                 whole = left // self.length if self.length > 0 else 0
@@ -80,4 +89,4 @@ class _RepeatCursor(Relay):
         return n - left
 
     def state(self) -> State:
-        return self.number, self.begun, self.input.state()
+        return self.number, self.last, self.input.state()

@@ -96,7 +96,7 @@ class _ShuffleCursor(Relay):
         self._begin_span(self.origin[1] + len(span))
         order = seeds.shuffled_runs(self.seed, self.origin[1], len(span), self.run)
         # In pieces, so that the memory of elements that have gone out is freed.
-        size = len(span) // min(max(nbytes >> 20, 1), 64) + 1
+        size = len(span) // min(max(nbytes >> 22, 1), 64) + 1
         self.pieces.extend(span[order[i : i + size]] for i in range(0, len(span), size))
 
     def read(self, n: int) -> Block:
