@@ -296,3 +296,19 @@ def test_loaders_that_are_restored_together_keep_their_own_orders():
     for loader, new in zip(loaders, resumed, strict=True):
         new.load_state_dict(loader.state_dict())
     assert epochs(loaders) == epochs(resumed)
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize("taken", [0, 1, 3, 9])
+def test_a_hugging_face_stream_resumes_and_its_later_epochs_are_whole(workers, taken):
+    import datasets
+
+    def build():
+        return tp.DataLoader(datasets.Dataset.from_dict({"x": range(24)}).to_iterable_dataset(2), 4, **workers)
+
+    loader, resumed = build(), build()
+    list(loader)
+    outcomes(iterator := iter(loader), taken)
+    resumed.load_state_dict(loader.state_dict())
+    expected = plain([*iterator, *loader, *loader])
+    assert plain([batch for _ in range(2 + (taken < 9)) for batch in resumed]) == expected

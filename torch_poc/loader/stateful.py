@@ -44,6 +44,8 @@ class Tap:
             # give an empty next epoch. Only asking tells which.
             if any(True for _ in self.iterator):
                 _load(self.source, saved["source"])
+            else:
+                _forget_loaded(self.source)
             if saved["ended"]:
                 return iter(())
             self.iterator = iter(self.source)
@@ -58,12 +60,21 @@ class _Watched:
         return self
 
     def __next__(self) -> Any:
-        self.tap.begun = True
         try:
             return next(self.tap.iterator)
         except StopIteration:
             self.tap.ended = True
             raise
+        finally:
+            if not self.tap.begun:
+                self.tap.begun = True
+                _forget_loaded(self.tap.source)
+
+
+def _forget_loaded(source: Any) -> None:
+    """A Hugging Face stream goes back to a loaded state in every later epoch, unless `set_epoch` is called."""
+    if getattr(source, "_starting_state_dict", None):
+        source.load_state_dict(None)
 
 
 def _load(value: Any, state: Any) -> None:
