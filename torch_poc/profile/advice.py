@@ -99,6 +99,8 @@ def _for_serial(stage: Stage, waits: bool, cheap: bool) -> str:
         return "It runs on one thread, in order. If its function is slow, move that work into a parallel map."
     if isinstance(node, FileSource) and not node.indexable:
         return "Read several files at once, with interleave(num_parallel_calls=tp.AUTOTUNE), or uncompress them."
+    if node is None and waits:
+        return "The loop waits between steps, as for another rank or a busy GIL: profile the slowest rank."
     if node is None or isinstance(node, Prefetch):
         return "Hand over fewer, larger elements: batch earlier."
     return "Use larger batches, or do its work once, with cache() or ahead of training."
