@@ -207,22 +207,24 @@ def best_of_tf(job: str, build: Callable[..., Any]) -> float:
 def main(words: list[str]) -> None:
     alone, sizes, ratios = "--alone" in words, ("small", "large"), []
     wanted = [word for word in words if word not in (*sizes, "--alone")]
+    data = {size: Data(size) for size in [size for size in sizes if size in words] or sizes}
+    rates: dict[tuple[str, str], dict[str, float]] = {}
+    # TensorFlow goes last: once it has run, malloc maps fresh pages for each large array, which slows the others.
+    libraries = [("ours", ours), ("Grain", grain_jobs), ("tf.data", tf_data)]
+    for library, jobs in libraries[:1] if alone else libraries:
+        for size, d in data.items():
+            for job, build in jobs(d).items():
+                if job in wanted or not wanted:
+                    rate = best_of_tf(job, build) if library == "tf.data" else measure(job, build())
+                    rates.setdefault((job, size), {})[library] = rate
     header()
-    for size in [size for size in sizes if size in words] or sizes:
-        d = Data(size)
-        theirs, grains = ({}, {}) if alone else (tf_data(d), grain_jobs(d))
-        for job, build in ours(d).items():
-            if wanted and job not in wanted:
-                continue
-            rate, peers = measure(job, build()), {}
-            if job in theirs:
-                peers["tf.data"] = best_of_tf(job, theirs[job])
-            if job in grains:
-                peers["Grain"] = measure(job, grains[job]())
-            if peers:
-                ratios.append(report(f"{job}, {size}", rate, peers))
-            else:
-                print(f"| {job}, {size} | {show(rate)} | | |", flush=True)
+    for (job, size), peers in rates.items():
+        rate = peers.pop("ours")
+        if peers:
+            ratios.append(report(f"{job}, {size}", rate, peers))
+        else:
+            print(f"| {job}, {size} | {show(rate)} | | |")
+    for d in data.values():
         d.folder.cleanup()
     if ratios:
         print(f"\nGeometric mean {statistics.geometric_mean(ratios):.1f}x; lowest {min(ratios):.1f}x")
