@@ -1,6 +1,6 @@
 """The training recipe at 224 x 224 beside torch's DataLoader, from a folder of JPEG photographs.
 
-Run `python benchmarks/images.py [cpu] [gpu] [small] [mixed] [large] [--ours]`; `gpu` needs torchvision. Or run
+Run `python benchmarks/images.py [cpu] [gpu] [small] [mixed] [large] [--ours] [--quick]`. Or run
 `python benchmarks/images.py accuracy`, which needs transformers, to compare a pretrained classifier's predictions.
 """
 
@@ -27,6 +27,7 @@ from torch_poc.native import nvjpeg
 from torch_poc.native.images import spans
 
 CORES = len(os.sched_getaffinity(0))
+REPEATS = 1 if "--quick" in sys.argv else 3
 SIDE, MEAN, STD = 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The sizes of the files, how many there are, the batch size, and the batches for each core in one timed pass.
 SETS = {
@@ -114,11 +115,11 @@ class WithTorchvision(WithPillow):
         )
 
 
-def ours(root: Path, batch: int, count: int, device: str, dtype: torch.dtype) -> float:
+def ours(root: Path, batch: int, count: int, device: str, dtype: torch.dtype, **options: str) -> float:
     values = {} if dtype is torch.uint8 else {"mean": MEAN, "std": STD}
     ds = tp.image_folder(root).shuffle(seed=0).repeat().take(count).batch(batch)
-    ds = ds.decode_image("image", SIDE, "train", device=device, dtype=dtype, **values)
-    return rate(count, lambda: drain(ds))
+    ds = ds.decode_image("image", SIDE, "train", device=device, dtype=dtype, **values, **options)
+    return rate(count, lambda: drain(ds), REPEATS)
 
 
 def theirs(paths: list[Path], batch: int, count: int, device: str, dtype: torch.dtype) -> dict[str, float]:
@@ -139,7 +140,7 @@ def theirs(paths: list[Path], batch: int, count: int, device: str, dtype: torch.
                 if on_gpu:
                     normalised(images.to(device, non_blocking=True), dtype)
 
-        rates[f"DataLoader with {name}"] = rate(len(sampler), run, 1 if CORES > 4 else 3)
+        rates[f"DataLoader with {name}"] = rate(len(sampler), run, REPEATS)
     return rates
 
 
@@ -157,7 +158,7 @@ def bare_nvjpeg(paths: list[Path], batch: int, count: int) -> float:
             assert lane.decoder.decode(places, outs)
 
     with ThreadPoolExecutor(gpu.LANES) as pool:
-        return rate(count, lambda: drain(pool.map(run, range(count // batch))))
+        return rate(count, lambda: drain(pool.map(run, range(count // batch))), REPEATS)
 
 
 def speed(root: Path, name: str, devices: list[str]) -> None:
@@ -165,13 +166,15 @@ def speed(root: Path, name: str, devices: list[str]) -> None:
     count, kilobytes = batch * rounds * CORES, sum(path.stat().st_size for path in paths) // len(paths) // 1000
     jobs = {"cpu": [torch.uint8, torch.float32], "cuda": [torch.float16]}
     for device, dtype in [(where, kind) for where in devices for kind in jobs[where]]:
-        own = (2 * batch, 4 * count) if device == "cuda" else (batch, count)
+        own = (2 * batch, 8 * count) if device == "cuda" else (batch, count)
         found = ours(root / name, *own, device, dtype)
         job = f"{name} JPEGs of {kilobytes:,} kB, to {str(dtype)[6:]} on {device}"
         if "--ours" in sys.argv:
             print(f"| {job} | {show(found)} | | |", flush=True)
             continue
-        report(job, found, theirs(paths, batch, count, device, dtype))
+        report(job, found, peers := theirs(paths, batch, count, device, dtype))
+        if device == "cpu" and CORES > 8:
+            report(f"{job}, in processes", ours(root / name, batch, 4 * count, device, dtype, executor="processes"), peers)
         if device == "cuda" and nvjpeg.library():
             bare = bare_nvjpeg(paths, *own)
             print(f"| {job} | {show(found)} | nvJPEG alone {show(bare)} | {found / bare:.0%} |", flush=True)

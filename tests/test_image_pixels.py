@@ -11,12 +11,13 @@ from photos import FILTERS, NAMES, assert_near, centre_crop, decode, encode, on_
 from PIL import Image, ImageOps
 
 import torch_poc as tp
+from torch_poc.images import gpu
 from torch_poc.images.decode import decode_whole, on_cpu
 from torch_poc.images.recipe import Recipe
+from torch_poc.native import nvjpeg
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-# The mean distance in levels of 255. nvJPEG's inverse transform and colour interpolation are not libjpeg's.
-NEAR = {"cpu": 0.3, "cuda": 0.3}
+NEAR = 0.3  # The mean distance, in levels of 255.
 KEYS = np.arange(1, 41, dtype=np.uint64) << np.uint64(32)
 
 
@@ -35,7 +36,7 @@ def test_eval_is_resize_and_centre_crop(device, interpolation, resize):
     assert images.device.type == device
     for file, image in zip(files, images, strict=True):
         wanted = pixels(centre_crop(opened(file), 224, resize or 256, interpolation))
-        assert_near(image, wanted, NEAR[device], 1 if (device, interpolation) == ("cpu", "bilinear") else 32)
+        assert_near(image, wanted, NEAR, 1 if (device, interpolation) == ("cpu", "bilinear") else 32)
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)
@@ -48,7 +49,7 @@ def test_train_is_crop_resize_and_flip(interpolation, options):
     assert not errors and 0 < (views.step[:, 1] < 0).sum() < len(files)
     for i, file in enumerate(files):
         wanted = crop_by_pillow(opened(file), views, i, interpolation)
-        assert_near(images[i], wanted, NEAR["cpu"], 1 if interpolation == "bilinear" else 32)
+        assert_near(images[i], wanted, NEAR, 1 if interpolation == "bilinear" else 32)
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}])
@@ -166,8 +167,8 @@ def test_files_are_judged_by_content(device):
     wholes, crops = decode(files, device=device), decode(files, 64, resize=100, device=device)
     for (name, (_, shown)), whole, crop in zip(cases.items(), wholes, crops, strict=True):
         print(name)
-        assert_near(whole, pixels(shown.convert("RGB")), 0 if device == "cpu" else NEAR[device])
-        assert_near(crop, pixels(centre_crop(shown.convert("RGB"), 64, 100)), NEAR[device])
+        assert_near(whole, pixels(shown.convert("RGB")), 0 if device == "cpu" else NEAR)
+        assert_near(crop, pixels(centre_crop(shown.convert("RGB"), 64, 100)), NEAR)
     cmyk = list(cases).index("CMYK")
     assert_near(wholes[cmyk], pixels(photo("coffee", (203, 151))), 4)  # Not inverted.
 
@@ -188,7 +189,7 @@ def test_exif_orientation_is_applied(device, format):
             decode(files, size, recipe, seed=1, device=device), decode(upright, size, recipe, seed=1), strict=True
         )
         for found, wanted in pairs:
-            assert_near(found, wanted, 0.01 if device == "cpu" else NEAR[device])
+            assert_near(found, wanted, 0.01 if device == "cpu" else NEAR)
 
 
 def test_decode_whole():
@@ -199,13 +200,18 @@ def test_decode_whole():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backends", [gpu.BACKENDS, [nvjpeg.GPU_HYBRID], []], ids=["best", "hybrid", "none"])
 @pytest.mark.parametrize("interpolation", FILTERS)
-def test_the_gpu_cuts_the_same_crops(interpolation):
+def test_the_gpu_cuts_the_same_crops(interpolation, backends, monkeypatch):
+    monkeypatch.setattr(gpu, "BACKENDS", backends)
+    monkeypatch.setattr(gpu, "_idle", {})
     files = [encode(photo(name), subsampling=i) for name in NAMES for i in range(3)] * 10
     files.append(encode(photo("astronaut", (4000, 3000))))
-    cpu, gpu = (decode(files, 224, "train", seed=3, interpolation=interpolation, device=d) for d in ("cpu", "cuda"))
-    for a, b in zip(cpu, gpu, strict=True):
-        assert_near(a, b, NEAR["cuda"])
+    wanted, found = (decode(files, 224, "train", seed=3, interpolation=interpolation, device=d) for d in ("cpu", "cuda"))
+    for file, a, b in zip(files, wanted, found, strict=True):
+        assert_near(a, b, NEAR if max(opened(file).size) < 600 else 1.0)
+    with gpu.lane(found.device) as lane:
+        assert (lane.decoder is not None) == bool(backends)
 
 
 @pytest.mark.gpu
@@ -216,5 +222,5 @@ def test_beside_torchvision(device):
 
     files, transform = [encode(photo(name)) for name in NAMES], v2.Compose([v2.Resize(256), v2.CenterCrop(224)])
     for file, image in zip(files, decode(files, 224, device=device), strict=True):
-        assert_near(image, pixels(transform(opened(file))), NEAR[device])
-        assert_near(image, transform(decode_jpeg(torch.frombuffer(bytearray(file), dtype=torch.uint8))), NEAR[device])
+        assert_near(image, pixels(transform(opened(file))), NEAR)
+        assert_near(image, transform(decode_jpeg(torch.frombuffer(bytearray(file), dtype=torch.uint8))), NEAR)

@@ -11,6 +11,7 @@ from torch_poc.dataset.base import Base
 from torch_poc.images.folder import ImageFolder
 from torch_poc.images.recipe import MAX_PIXELS, Recipe
 from torch_poc.images.step import DecodeImage
+from torch_poc.ops.pooled import Executor
 from torch_poc.runtime import devices
 from torch_poc.runtime.devices import DeviceLike
 
@@ -49,6 +50,7 @@ class Imaging(Base):
         seed: int | None = None,
         max_pixels: int = MAX_PIXELS,
         num_parallel_calls: int = AUTOTUNE,
+        executor: Executor | None = None,
     ) -> "Dataset[Any]":
         """Replace a batch's encoded images by one (N, 3, height, width) tensor of upright RGB crops.
 
@@ -69,7 +71,8 @@ class Imaging(Base):
             augment: Turns each uint8 (3, height, width) crop into another, with the global generators seeded by
                 position. It runs in worker processes, which then also do the decoding.
             max_pixels: A larger image is refused before it is decoded.
-            num_parallel_calls: How many threads decode on the CPU, or how many processes run `augment`.
+            num_parallel_calls: How many threads or processes decode on the CPU; by default one for each core.
+            executor: "threads", the default without `augment`, or "processes", which are faster beyond some ten cores.
         """
         given = size, recipe, scale, ratio, flip, resize, interpolation, mean, std, dtype
         calls, target = num_parallel_calls, devices.parse(_STEP, device)
@@ -83,5 +86,5 @@ class Imaging(Base):
             target,
             calls if calls == AUTOTUNE else integer(_STEP, "num_parallel_calls", calls, 1),
         )
-        decoded = self._then(step)._then(step.pooled())
+        decoded = self._then(step)._then(step.pooled(executor))
         return decoded if target.type == "cpu" else decoded.to(target)

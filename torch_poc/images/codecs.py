@@ -1,5 +1,6 @@
 """Tells images apart by content, and decodes them on the CPU: JPEGs with simplejpeg, and the rest with Pillow."""
 
+import functools
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -47,8 +48,7 @@ def decode_jpeg(file: File, height_at: int, factor: int, out: NDArray[np.uint8])
         data, height = bytearray(file), int.from_bytes(file[height_at : height_at + 2], "big")
         data[height_at : height_at + 2] = min(height, rows * factor).to_bytes(2, "big")
     try:
-        decode = require("simplejpeg", "images", "decode_image").decode_jpeg
-        decode(data, min_height=int(factor > 1), min_width=width * (factor > 1), buffer=out)
+        _simplejpeg()(data, min_height=int(factor > 1), min_width=width * (factor > 1), buffer=out)
     except ValueError as error:
         if height_at and str(error).endswith("extraneous bytes before marker 0xd9"):  # The rows below.
             return
@@ -69,6 +69,11 @@ def decode_other(file: File, factor: int, out: NDArray[np.uint8]) -> None:
             image.info.pop("transparency", None)
             rgb = image if image.mode == "RGB" else image.convert("RGB")
             out[...] = np.asarray(rgb.reduce(factor) if factor > 1 else rgb)[: len(out)]
+
+
+@functools.cache
+def _simplejpeg() -> Any:
+    return require("simplejpeg", "images", "decode_image").decode_jpeg
 
 
 @contextmanager

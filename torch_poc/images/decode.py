@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torch_poc.core.collate import Allocator, heap
 from torch_poc.images import cpu, gpu
 from torch_poc.images.recipe import WHOLE, Recipe
-from torch_poc.images.work import Images, Work, allocate, copying_jobs
+from torch_poc.images.work import Images, Work, copying_jobs, empty_batch
 from torch_poc.native.images import File, resample
 from torch_poc.ops.rows import without_rows
 from torch_poc.runtime import generators
@@ -20,9 +21,11 @@ Decoded = tuple[Images, dict[int, Exception]]
 """The good images, and the others' errors by their places."""
 
 
-def on_cpu(files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe, threads: int) -> Decoded:
+def on_cpu(
+    files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe, threads: int, allocate: Allocator = heap
+) -> Decoded:
     work = Work(files, keys, recipe)
-    images, layout = allocate(work.shapes, recipe, CPU)
+    images, layout = empty_batch(work.shapes, recipe, allocate)
     cpu.run(work, work.good(), layout, recipe.table(), threads)
     return without_rows(images, work.errors, len(files)), work.errors
 
@@ -33,7 +36,9 @@ def on_gpu(
     """The images are complete when this returns, and may be used on the current stream."""
     work, reader = Work(files, keys, recipe), torch.cuda.current_stream(device)
     with gpu.lane(device) as lane:
-        images, layout = allocate(work.shapes, recipe, device)
+        images, layout = empty_batch(
+            work.shapes, recipe, lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
+        )
         lane.run(work, layout, threads)
         images = without_rows(images, work.errors, len(files))
     for tensor in images if isinstance(images, list) else [images]:
@@ -41,7 +46,9 @@ def on_gpu(
     return images, work.errors
 
 
-def augmented(files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe, fn: Callable[[Any], Any]) -> Decoded:
+def augmented(
+    files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe, fn: Callable[[Any], Any], allocate: Allocator
+) -> Decoded:
     """With `fn` applied to each uint8 crop. It reseeds the global generators."""
     crops, errors = on_cpu(files, keys, replace(recipe, mean=None, std=None, dtype=torch.uint8, channels_last=False), 1)
     results = []
@@ -54,7 +61,7 @@ def augmented(files: Sequence[File], keys: NDArray[np.uint64], recipe: Recipe, f
         else:
             results.append(_interleaved(result, recipe.size))
     shapes = np.array([result.shape[:2] for result in results], np.int64).reshape(-1, 2)
-    images, layout = allocate(shapes, recipe, CPU)
+    images, layout = empty_batch(shapes, recipe, allocate)
     sources = np.array([result.data_ptr() for result in results], np.int64)
     resample(copying_jobs(sources, shapes, layout), recipe.table(), False)
     return images, errors

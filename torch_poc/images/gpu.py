@@ -2,10 +2,9 @@
 
 import functools
 import queue
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import starmap
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,40 +17,40 @@ from torch_poc.images.work import Work, copying_jobs, groups, interleaved_layout
 from torch_poc.native import nvjpeg
 from torch_poc.native.images import BASELINE, resample
 
-LANES = 4
-"""Batches in flight on a GPU. The hardware decoder is busy only while others are being read and parsed."""
+BATCHES, LANES, TURNS = 7, 4, 3
+"""How many batches are in flight, how many of those hold a decoder and device memory, and how many are decoding.
+
+The hardware shares itself out evenly, so batches that decode together also end together. Unless others are ready
+by then, it stands idle while they are all read and parsed: that cost 40% of its rate.
+"""
 BACKENDS = (nvjpeg.HARDWARE, nvjpeg.GPU_HYBRID)
 _GROUP_BYTES = 192 << 20
 """The images that are decoded at once take this as RGB, and at most one image more."""
 _ALIGNMENT = 16
-# Where a file's data ends early, the hardware writes nothing and reports nothing: the rest of the image is whatever
-# its memory held. That is kept blank, so such an image ends in one of these colours, and the CPU then judges it.
-_BLANKS = np.array([(0, 135, 0), (nvjpeg.BLANK,) * 3])
 
 
 class Lane:
     """A stream and a decoder. They outlive pipelines, since torch and nvJPEG cache their memory by them."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, turns: threading.Semaphore) -> None:
+        self.device, self.turns = device, turns
         self.stream = torch.cuda.Stream(device, priority=-1)
 
     @functools.cached_property
     def decoder(self) -> nvjpeg.Decoder | None:
-        decoder = None if (api := nvjpeg.library()) is None else nvjpeg.Decoder(api)
-        return decoder if decoder and any(map(decoder.start, BACKENDS)) else None
+        return nvjpeg.Decoder.open(BACKENDS)
 
     def wait(self) -> None:
         self.stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
     def run(self, work: Work, layout: NDArray[np.int64], threads: int) -> None:
         """Write the good images to device memory. Damage goes into `work.errors`."""
-        table = work.recipe.table().to(self.device)
+        table = work.recipe.table(self.device)
         left = np.zeros(len(work.files), bool)
         left[work.good()] = True
         if (decoder := self.decoder) is not None:
             baseline = np.flatnonzero(work.headers["kind"] == BASELINE)
-            places = baseline[list(starmap(decoder.accepts, work.spans[baseline].tolist()))]
+            places = baseline[decoder.accepts(work.spans[baseline])]
             left[self._decode(decoder, work, places, layout, table)] = False
         if left.any():
             self._upload(work, np.flatnonzero(left), layout, table, threads)
@@ -73,25 +72,16 @@ class Lane:
             own, starts = jobs[group], memory.data_ptr() + np.cumsum(nbytes[group]) - nbytes[group]
             own["source"] += starts
             outs = np.stack([starts, pitches[group]], 1)
-            if decoder.decode(work.spans[group], outs, regions[group] if decoder.hardware else None):
+            with self.turns:
+                decoded = decoder.decode(work.spans[group], outs, regions[group] if decoder.hardware else None)
+            if decoded:
                 resample(own, table, work.recipe.cubic)
-                last = starts - memory.data_ptr() + nbytes[group] - pitches[group] + 3 * regions[group, 3]
-                done += group[self._complete(decoder, memory, last)].tolist()
+                done += group.tolist()
             elif len(group) > 1:  # It does not say which file it stumbled on.
                 waiting += np.array_split(group, 2)
             self.wait()
             del memory
         return done
-
-    def _complete(self, decoder: nvjpeg.Decoder, memory: torch.Tensor, ends: Indices) -> Any:
-        """Whether the hardware wrote the last pixel of each image, which lies before these places."""
-        if not decoder.hardware or nvjpeg.WIPE is None:
-            return np.ones(len(ends), bool)
-        places = torch.from_numpy(ends[:, None] - [3, 2, 1]).pin_memory().to(self.device, non_blocking=True)
-        pixels = memory[places].to("cpu", non_blocking=True)
-        decoder.wipe()
-        self.wait()
-        return ~(pixels.numpy()[:, None] == _BLANKS).all(2).any(1)
 
     def _upload(
         self, work: Work, places: Indices, layout: NDArray[np.int64], table: torch.Tensor, threads: int
@@ -115,8 +105,9 @@ def lane(device: torch.device) -> Iterator[Lane]:
     """Borrow one of the device's lanes, and make its stream current. All its work is done afterwards."""
     if device not in _idle:
         fresh: queue.LifoQueue[Lane] = queue.LifoQueue()
+        turns = threading.Semaphore(TURNS)
         for _ in range(LANES):
-            fresh.put(Lane(device))
+            fresh.put(Lane(device, turns))
         _idle.setdefault(device, fresh)
     borrowed = _idle[device].get()
     try:

@@ -111,18 +111,20 @@ class Recipe:
         crop = np.where(found, np.stack([height[first], width[first]], 1), central)
         return crop, np.floor(np.where(found, (sizes - crop + 1) * uniform[:, :2], (sizes - crop) / 2))
 
-    def table(self) -> torch.Tensor:
+    def table(self, device: torch.device | None = None) -> torch.Tensor:
         """Each channel's output value for each level from 0 to 255."""
-        return _table(self.mean or (0.0,), self.std or (1.0,), self.dtype)
+        return _table(self.mean or (0.0,), self.std or (1.0,), self.dtype, device)
 
 
 WHOLE = Recipe()
 """Whole images, as uint8."""
 
 
-@functools.lru_cache(maxsize=16)
-def _table(mean: tuple[float, ...], std: tuple[float, ...], dtype: torch.dtype) -> torch.Tensor:
+@functools.cache
+def _table(
+    mean: tuple[float, ...], std: tuple[float, ...], dtype: torch.dtype, device: torch.device | None
+) -> torch.Tensor:
     levels: Any = np.tile(np.arange(256, dtype=np.float32), (3, 1))
     if dtype is not torch.uint8:
         levels = (levels / 255 - np.array(mean, np.float32)[:, None]) / np.array(std, np.float32)[:, None]
-    return torch.from_numpy(levels).to(dtype)
+    return torch.from_numpy(levels).to(dtype).to(device)

@@ -11,20 +11,21 @@ import torch
 
 from torch_poc.core import seeds, tree
 from torch_poc.core.block import Block, Index, Indices, Objects
+from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.context import Context
 from torch_poc.core.cursor import Cursor, State
 from torch_poc.core.errors import DataError, Failure, annotate
 from torch_poc.core.node import AUTOTUNE, NEUTRAL, Node
 from torch_poc.core.selection import Selection
 from torch_poc.core.spec import Spec
-from torch_poc.images import decode, gpu
+from torch_poc.images import checks, decode, gpu
 from torch_poc.images.folder import Files
 from torch_poc.images.recipe import WHOLE, Recipe
 from torch_poc.native import has_cuda_kernels
 from torch_poc.native.images import File
 from torch_poc.ops.batch import Batch, Batches
 from torch_poc.ops.elementwise import Pending, describe
-from torch_poc.ops.pooled import Pooled
+from torch_poc.ops.pooled import Executor, Pooled
 from torch_poc.ops.random_map import RandomMap
 from torch_poc.ops.rows import without_rows
 from torch_poc.runtime import devices
@@ -58,14 +59,19 @@ class DecodeImage(RandomMap):
     def on_gpu(self) -> bool:
         return self.target.type == "cuda" and not self.global_rng and has_cuda_kernels()
 
-    def pooled(self) -> Node:
-        """This step with several elements in flight: in processes if it calls a user's function."""
-        lazy = replace(self, _lazy=True)
-        if self.global_rng:
-            return Pooled(lazy, self.threads, "processes")
+    def pooled(self, executor: Executor | None) -> Node:
+        """This step with several elements in flight."""
+        checks.one_of("executor", executor, (None, "threads", "processes"))
+        if self.global_rng and executor == "threads":
+            raise ValueError('decode_image: threads share the global generators, so augment needs "processes".')
+        if self.on_gpu:
+            return Pooled(replace(self, _lazy=True), gpu.BATCHES, "threads", depth=1)
+        if self.global_rng or executor == "processes":
+            workers = math.ceil(usable_cpus()) if self.threads == AUTOTUNE else self.threads
+            return Pooled(replace(self, _lazy=True, threads=1), workers, "processes")
         size = next((step.batch_size for step in reversed([*self.walk()]) if isinstance(step, Batch)), 1)
-        batches = gpu.LANES if self.on_gpu else max(_FEWEST_BATCHES, min(_FEWEST_IMAGES // size, 16))
-        return Pooled(lazy, batches, "threads", depth=1)
+        batches = max(_FEWEST_BATCHES, min(_FEWEST_IMAGES // size, 16))
+        return Pooled(replace(self, _lazy=True), batches, "threads", depth=1)
 
     def label(self) -> str:
         return f"decode_image({self.field!r}, {self.recipe.size})"
@@ -91,12 +97,12 @@ class DecodeImage(RandomMap):
             input = Batches(Files(rows.folder, rows.positions, views=True), input.bounds, input.combine)
         return _Decoding(self, seed, input, positions)
 
-    def decoded(self, element: Any, key: int, where: Callable[[int, int], str]) -> Any:
+    def decoded(self, element: Any, key: int, where: Callable[[int, int], str], allocate: Allocator) -> Any:
         """The element with its images decoded, or a `Failure`. `where(i, n)` describes image i of its n."""
         encoded = _pick(element, self.field)
         single = not isinstance(rows := _rows(encoded), list)
         files = [_as_file(row, self.field) for row in ([rows] if single else rows)]
-        images, errors = self._decode(files, seeds.keys(key, np.arange(len(files))))
+        images, errors = self._decode(files, seeds.keys(key, np.arange(len(files))), allocate)
         if not errors:
             return _put(element, self.field, images[0] if single else images)
         failures = []
@@ -113,18 +119,26 @@ class DecodeImage(RandomMap):
         rest = _put(without_rows(element, errors, len(files)), self.field, images)
         return replace(first, count=len(errors), salvage=lambda: rest)
 
-    def _decode(self, files: list[File], keys: Any) -> decode.Decoded:
+    def _decode(self, files: list[File], keys: Any, allocate: Allocator) -> decode.Decoded:
         if self.global_rng:
-            return decode.augmented(files, keys, self.recipe, self.fn)
+            return decode.augmented(files, keys, self.recipe, self.fn, allocate)
         threads = math.ceil(usable_cpus()) if self.threads == AUTOTUNE else self.threads
         if self.on_gpu:
             device = devices.usable(self.name, self.target)
             return decode.on_gpu(files, keys, self.recipe, threads, device)
-        return decode.on_cpu(files, keys, self.recipe, threads)
+        return decode.on_cpu(files, keys, self.recipe, threads, allocate)
 
 
 class _Decoding(Pending):
     step: DecodeImage
+    allocate: Allocator = staticmethod(heap)
+
+    def load(self, allocate: Allocator = heap) -> Objects:
+        self.allocate = allocate
+        try:
+            return super().load()
+        finally:
+            self.allocate = heap  # For what is salvaged later.
 
     def _apply(self, items: list[Any], places: Index) -> Objects:
         with self.step.surroundings():
@@ -141,7 +155,7 @@ class _Decoding(Pending):
             return describe(step, block, place, position) + f", image {i} of its {count}" * (count > 1)
 
         try:
-            return step.decoded(element, seeds.derive(self.seed, position), where)
+            return step.decoded(element, seeds.derive(self.seed, position), where, self.allocate)
         except Exception as error:  # The pipeline or the device is at fault, and no image.
             return Failure(annotate(error, describe(step, block, place, position)), damage=False)
 

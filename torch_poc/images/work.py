@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from torch_poc.core.block import Indices
-from torch_poc.images import codecs
+from torch_poc.core.collate import Allocator, heap
+from torch_poc.images import codecs, system
 from torch_poc.images.recipe import Recipe
-from torch_poc.images.system import use_huge_pages
 from torch_poc.native.images import JOB, File, jpeg_headers, spans
 
 Images: TypeAlias = "torch.Tensor | list[torch.Tensor]"
@@ -48,7 +48,7 @@ class Work:
         """Jobs that lack only their sources, and the top left corner of the part of each image that they read.
 
         Args:
-            layout: As `allocate` gives it.
+            layout: As `empty_batch` gives it.
             factors: A column that says by how much each image is reduced while it is decoded.
         """
         origin, step, shapes = self.origin / factors, self.step / factors, self._swapped(self.shapes)
@@ -74,23 +74,25 @@ def _jobs(layout: NDArray[np.int64], *columns: Any) -> NDArray[Any]:
     return jobs
 
 
-def allocate(shapes: NDArray[np.int64], recipe: Recipe, device: torch.device) -> tuple[Images, NDArray[np.int64]]:
-    """An empty batch, and its layout: each image's address, and its strides for channel, y and x."""
+def empty_batch(shapes: NDArray[np.int64], recipe: Recipe, allocate: Allocator) -> tuple[Images, NDArray[np.int64]]:
+    """A batch, and its layout: each image's address, and its strides for channel, y and x."""
+
+    def empty(count: tuple[int, ...], height: int, width: int) -> torch.Tensor:
+        if recipe.channels_last:
+            tensor = allocate((*count, height, width, 3), recipe.dtype).movedim(-1, -3)
+        else:
+            tensor = allocate((*count, 3, height, width), recipe.dtype)
+        if allocate is heap:
+            system.use_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
     if recipe.size is None:
-        images = [_empty((1, 3, *shape), recipe, device).squeeze_(0) for shape in shapes.tolist()]
+        images = [empty((), *shape) for shape in shapes.tolist()]
         return images, np.array([(image.data_ptr(), *image.stride()) for image in images], np.int64).reshape(-1, 4)
-    batch = _empty((len(shapes), 3, *recipe.size), recipe, device)
+    batch = empty((len(shapes),), *recipe.size)
     layout = np.tile(np.array(batch.stride(), np.int64), (len(shapes), 1))
     layout[:, 0] = batch.data_ptr() + np.arange(len(shapes)) * batch.stride(0) * batch.itemsize
     return batch, layout
-
-
-def _empty(shape: tuple[int, ...], recipe: Recipe, device: torch.device) -> torch.Tensor:
-    order = torch.channels_last if recipe.channels_last else torch.contiguous_format
-    tensor = torch.empty(shape, dtype=recipe.dtype, device=device, memory_format=order)
-    if tensor.is_cpu:
-        use_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
 
 
 def interleaved_layout(sources: NDArray[np.int64], shapes: NDArray[np.int64]) -> NDArray[np.int64]:
