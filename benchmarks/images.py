@@ -12,6 +12,7 @@ import random
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -151,14 +152,16 @@ def bare_nvjpeg(paths: list[Path], batch: int, count: int) -> float:
     pitches = -(-3 * sizes[:, 1] // 16) * 16
     nbytes, places = sizes[:, 0] * pitches, spans(files)
 
-    def run(_: int) -> None:
+    def run(queued: bool) -> None:
         with gpu.lane(torch.device("cuda", torch.cuda.current_device())) as lane:
             memory = torch.empty(int(nbytes.sum()), dtype=torch.uint8, device="cuda")
             outs = np.stack([memory.data_ptr() + np.cumsum(nbytes) - nbytes, pitches], 1)
-            assert lane.decoder.decode(places, outs)
+            with lane.turns if queued else nullcontext():
+                assert lane.decoder.decode(places, outs)
 
     with ThreadPoolExecutor(gpu.LANES) as pool:
-        return rate(count, lambda: drain(pool.map(run, range(count // batch))), REPEATS)
+        count //= 4
+        return max(rate(count, lambda: drain(pool.map(run, [queued] * (count // batch))), REPEATS) for queued in (0, 1))
 
 
 def speed(root: Path, name: str, devices: list[str]) -> None:
@@ -174,7 +177,8 @@ def speed(root: Path, name: str, devices: list[str]) -> None:
             continue
         report(job, found, peers := theirs(paths, batch, count, device, dtype))
         if device == "cpu" and CORES > 8:
-            report(f"{job}, in processes", ours(root / name, batch, 4 * count, device, dtype, executor="processes"), peers)
+            forked = ours(root / name, batch, 4 * count, device, dtype, executor="processes")
+            report(f"{job}, in processes", forked, peers)
         if device == "cuda" and nvjpeg.library():
             bare = bare_nvjpeg(paths, *own)
             print(f"| {job} | {show(found)} | nvJPEG alone {show(bare)} | {found / bare:.0%} |", flush=True)

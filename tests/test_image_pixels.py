@@ -207,7 +207,9 @@ def test_the_gpu_cuts_the_same_crops(interpolation, backends, monkeypatch):
     monkeypatch.setattr(gpu, "_idle", {})
     files = [encode(photo(name), subsampling=i) for name in NAMES for i in range(3)] * 10
     files.append(encode(photo("astronaut", (4000, 3000))))
-    wanted, found = (decode(files, 224, "train", seed=3, interpolation=interpolation, device=d) for d in ("cpu", "cuda"))
+    wanted, found = (
+        decode(files, 224, "train", seed=3, interpolation=interpolation, device=d) for d in ("cpu", "cuda")
+    )
     for file, a, b in zip(files, wanted, found, strict=True):
         assert_near(a, b, NEAR if max(opened(file).size) < 600 else 1.0)
     with gpu.lane(found.device) as lane:

@@ -17,7 +17,7 @@ from torch_poc.images.work import Work, copying_jobs, groups, interleaved_layout
 from torch_poc.native import nvjpeg
 from torch_poc.native.images import BASELINE, resample
 
-BATCHES, LANES, TURNS = 7, 4, 3
+BATCHES, LANES, TURNS = 5, 3, 2
 """How many batches are in flight, how many of those hold a decoder and device memory, and how many are decoding.
 
 The hardware shares itself out evenly, so batches that decode together also end together. Unless others are ready

@@ -44,7 +44,9 @@ IMAGE = np.dtype([("channel", "i8", 4), ("pitch", "i8", 4)])
 def library() -> ctypes.CDLL | None:
     """From NVIDIA's wheel, or else the system's; None if there is neither."""
     wheels = [path for folder in sys.path for path in sorted(Path(folder).glob("nvidia/*/lib/libnvjpeg.so.*"))]
-    for path in [*map(str, wheels), "libnvjpeg.so.13", "libnvjpeg.so.12"]:
+    paths = [*map(str, wheels), "libnvjpeg.so.13", "libnvjpeg.so.12"]
+    major = (torch.version.cuda or "").partition(".")[0]
+    for path in sorted(paths, key=lambda path: not path.endswith(f".so.{major}")):  # The driver can run torch's.
         with suppress(OSError, AttributeError):
             found = ctypes.CDLL(path)
             for name, arguments in SIGNATURES.items():
