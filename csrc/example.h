@@ -136,16 +136,25 @@ void each_run(Kind kind, Bytes list, bool& sound, Visit visit) {
   }
 }
 
+// The top bit of each byte that ends a varint.
+inline uint64_t last_bytes(uint64_t word) { return ~word & 0x8080808080808080u; }
+
 inline int64_t count_in(Kind kind, Bytes run, bool& sound) {
   if (kind == kBytes) return 1;
   if (kind == kFloat) return sound &= run.size() % 4 == 0, run.size() / 4;
-  int64_t count = 0, length = 0, longest = 0;  // Of the bytes that say "more follow".
+  int64_t count = 0, length = 0;  // Of the unfinished number. None has over ten bytes.
+  for (; run.size() >= 8; run.remove_prefix(8)) {
+    const uint64_t ends = last_bytes(load<uint64_t>(run.data()));
+    sound &= length + (ends ? __builtin_ctzll(ends) / 8 : 8) < 10;
+    length = ends ? __builtin_clzll(ends) / 8 : length + 8;
+    count += (ends >> 7) * 0x0101010101010101u >> 56;
+  }
   for (const uint8_t byte : run) {
     count += byte < 0x80;
     length = (length + 1) * (byte >> 7);
-    longest = std::max(longest, length);
+    sound &= length < 10;
   }
-  return sound &= length == 0 && longest < 10, count;
+  return sound &= length == 0, count;
 }
 
 // Writes the values of a run that `count_in` has passed. A string is written as its address and size.
@@ -156,6 +165,14 @@ inline char* write_run(Kind kind, Bytes run, char* to) {
   } else if (kind == kInt64) {
     bool sound = true;
     uint64_t number;
+    // Lengths of varints defeat branch prediction, so each is cut from a word, and its seven-bit groups closed up.
+    for (uint64_t ends; run.size() >= 8 && (ends = last_bytes(number = load<uint64_t>(run.data())));) {
+      number &= ends ^ (ends - 1);
+      number = (number & 0x007F007F007F007Fu) | (number & 0x7F007F007F007F00u) >> 1;
+      number = (number & 0x00003FFF00003FFFu) | (number & 0x3FFF00003FFF0000u) >> 2;
+      put((number & 0x0FFFFFFFu) | (number & 0x0FFFFFFF00000000u) >> 4);
+      run.remove_prefix(__builtin_ctzll(ends) / 8 + 1);
+    }
     for (Wire wire(run, sound); wire.varint(number);) put(number);
   } else if (run.size() == sizeof(float)) {
     put(load<uint32_t>(run.data()));
@@ -188,7 +205,7 @@ struct Tally {
   }
 };
 
-inline Tally tally_entry(Bytes entry, bool& sound) {
+__attribute__((flatten)) inline Tally tally_entry(Bytes entry, bool& sound) {
   Tally tally;
   each_value(entry, sound, [&](Bytes feature) { tally.add(feature, sound); });
   return tally;
@@ -236,11 +253,19 @@ class Locator {
   }
 
  private:
+  // Keys are short, and a call to memcmp costs more than the loop.
+  static bool equal(Bytes a, Bytes b) {
+    if (a.size() != b.size()) return false;
+    size_t i = 0;
+    while (i < a.size() && a[i] == b[i]) ++i;
+    return i == a.size();
+  }
+
   // Records mostly list their keys in one order, so the last record's key at this place is tried first.
   int64_t number(bool lists, Bytes key, size_t place) {
     auto& order = order_[lists];
     if (place == order.size()) order.push_back(-1);
-    if (order[place] < 0 || wanted_[order[place]].key != key) {
+    if (order[place] < 0 || !equal(wanted_[order[place]].key, key)) {
       const auto found = numbers_[lists].find(key);
       order[place] = found == numbers_[lists].end() ? -1 : found->second;
     }
@@ -295,7 +320,7 @@ struct Sink {
 };
 
 // Writes one feature of a record in which `locate` has found no fault.
-inline void extract(Bytes record, const Wanted& wanted, const Slot& slot, Sink& sink) {
+__attribute__((flatten)) inline void extract(Bytes record, const Wanted& wanted, const Slot& slot, Sink& sink) {
   const Bytes span = slot.start == Slot::kFallback ? wanted.fallback : Bytes(record.data() + slot.start, slot.size);
   bool sound = true;
   if (slot.steps == Slot::kOneRun) {

@@ -6,6 +6,7 @@ import json
 import math
 import pickle
 import zipfile
+from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -68,7 +69,7 @@ class Fields(Parser):
         if kind in TEXTS:
             return lambda data: data.decode("utf-8-sig")
         if kind in INTEGERS:
-            return lambda data: int(data.removeprefix(b"\xef\xbb\xbf"))
+            return lambda data: int(data.removeprefix(BOM_UTF8))
         return json.loads if kind in JSONS else {"npy": self._array, "npz": self._arrays}.get(kind)
 
     def _array(self, data: bytes) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import ctypes
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +19,7 @@ R = TypeVar("R", bound="Records")
 
 _MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)
 """A slice of this is a copy of the bytes between two addresses."""
-_GATHERED_SHARE, _SLICED_SHARE = 2, 32
+_GATHERED_SHARE, _SLICED_SHARE = 3, 64
 """How many times its own bytes a block may keep alive. Slices mostly leave one after another, and so get more."""
 
 
@@ -57,7 +57,7 @@ class Records(Block):
 
     def _with(self: R, rows: Indices, buffers: Mapping[int, Any], files: Mapping[int, str]) -> R:
         block = object.__new__(type(self))
-        vars(block).update(vars(self), rows=rows, buffers=buffers, files=files)
+        block.__dict__ = {**self.__dict__, "rows": rows, "buffers": buffers, "files": files}
         return block
 
     def _packed(self: R, data: NDArray[np.uint8]) -> R:
@@ -71,16 +71,20 @@ class Records(Block):
         return len(self.rows)
 
     def __getitem__(self: R, index: Index) -> R:
-        sliced = isinstance(index, slice)
-        rows = self.rows[index] if isinstance(index, slice) else self.rows.take(index, axis=0)
+        if isinstance(index, slice):
+            rows, share = self.rows[index], _SLICED_SHARE
+        else:
+            rows, share = self.rows.take(index, axis=0), _GATHERED_SHARE
         block = self._with(rows, self.buffers, self.files)
-        most = block.nbytes * (_SLICED_SHARE if sliced else _GATHERED_SHARE)
-        if len(block.buffers) > 1 and _held(block.buffers.values()) > most:
+        # Rows alone often settle it, and their size costs nothing to learn.
+        if (held := _held(block.buffers)) <= rows.nbytes * share or held <= (most := block.nbytes * share):
+            return block
+        if len(block.buffers) > 1 and min(map(len, block.buffers.values())) < most:
             starts = np.array(sorted(block.buffers))
-            used = starts[np.flatnonzero(np.bincount(starts.searchsorted(rows[:, ADDRESS], "right") - 1))]
+            used = starts[np.bincount(starts.searchsorted(rows[:, ADDRESS], "right") - 1).nonzero()]
             block.buffers = {address: self.buffers[address] for address in used.tolist()}
-        if _held(block.buffers.values()) > most:
-            block.rows = rows.copy() if sliced else rows
+        if _held(block.buffers) > most:
+            block.rows = rows.copy() if isinstance(index, slice) else rows
             block._packed(gather(rows).numpy())
         return block
 
@@ -93,7 +97,7 @@ class Records(Block):
 
     @property
     def nbytes(self) -> int:
-        return int(self.rows[:, SIZE].sum()) + self.rows.nbytes
+        return int(np.add.reduce(self.rows[:, SIZE])) + self.rows.nbytes
 
     def origin(self, position: int) -> str | None:
         file, number, offset = self.rows[position, FILE:].tolist()
@@ -111,8 +115,8 @@ def _revive(kind: type[R], attributes: dict[str, Any], data: NDArray[np.uint8]) 
     return block._packed(data)
 
 
-def _held(buffers: Iterable[NDArray[np.uint8]]) -> int:
-    return sum(map(len, buffers))
+def _held(buffers: Mapping[int, NDArray[np.uint8]]) -> int:
+    return sum(map(len, buffers.values()))
 
 
 def _united(tables: Sequence[Mapping[int, Any]]) -> Mapping[int, Any]:

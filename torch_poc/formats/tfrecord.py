@@ -30,10 +30,9 @@ def framed(payload: bytes) -> bytes:
 
 def _detect(name: str, head: bytes) -> str | None:
     """TensorFlow's users seldom name a file for its compression, and a plain one may start like a compressed one."""
-    if not head or head[8:12] == _checksum(head[:8]):
-        return None
-    is_zlib = head[0] == 0x78 and int.from_bytes(head[:2], "big") % 31 == 0
-    return "zlib" if is_zlib else codecs.detect(name, head)
+    is_zlib = head[:1] == b"x" and int.from_bytes(head[:2], "big") % 31 == 0
+    codec = "zlib" if is_zlib else codecs.detect(name, head)
+    return codec if codec and head[8:12] != _checksum(head[:8]) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -68,8 +68,10 @@ def named_by(path: str) -> str | None:
 
 def detect(path: str, head: bytes) -> str | None:
     """The codec of a file that starts with `head`. Only zlib goes by name: its two-byte mark also starts some text."""
-    found = next((name for name, marks in _MAGIC.items() if head.startswith(marks)), None)
-    return found or ("zlib" if named_by(path) == "zlib" else None)
+    for name, marks in _MAGIC.items():
+        if head.startswith(marks):
+            return name
+    return "zlib" if named_by(path) == "zlib" else None
 
 
 def decompress(source: Seekable, codec: str) -> Generator[bytes, None, None]:
