@@ -13,6 +13,8 @@
 
 namespace records {
 
+constexpr uint32_t kPolynomial = 0x82F63B78u;
+
 inline uint32_t portable_crc32c(Bytes data) {
   // Row k gives the effect of a byte that k more bytes follow, so that eight go at a time.
   static const auto table = [] {
@@ -20,7 +22,7 @@ inline uint32_t portable_crc32c(Bytes data) {
     for (uint32_t byte = 0; byte < 256; ++byte) {
       uint32_t crc = byte;
       for (auto& row : rows) {
-        for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78u : 0);
+        for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? kPolynomial : 0);
         row[byte] = crc;
       }
     }
@@ -37,8 +39,34 @@ inline uint32_t portable_crc32c(Bytes data) {
 }
 
 #if defined(__x86_64__)
+// The product of two polynomials, modulo CRC32C's. The top bit is the constant term.
+constexpr uint32_t multiply(uint32_t a, uint32_t b) {
+  uint32_t product = 0;
+  for (; a; a <<= 1, b = b >> 1 ^ (b & 1) * kPolynomial) product ^= (a >> 31) * b;
+  return product;
+}
+
+// What `bytes` zero bytes multiply a checksum by: x to the power of their bits. `bytes` is a power of two.
+constexpr uint32_t shift_by(size_t bytes) {
+  uint32_t power = 1u << (31 - 8);
+  for (; bytes > 1; bytes /= 2) power = multiply(power, power);
+  return power;
+}
+
 __attribute__((target("sse4.2"))) inline uint32_t hardware_crc32c(Bytes data) {
+  // The instruction takes three cycles and can start in every one, so three lanes run at once.
+  constexpr size_t kLane = 8192;
+  constexpr uint32_t kShift = shift_by(kLane);
   uint64_t crc = ~0u;
+  for (; data.size() >= 3 * kLane; data.remove_prefix(3 * kLane)) {
+    uint64_t second = 0, third = 0;
+    for (const char *at = data.data(), *end = at + kLane; at < end; at += 8) {
+      crc = _mm_crc32_u64(crc, load<uint64_t>(at));
+      second = _mm_crc32_u64(second, load<uint64_t>(at + kLane));
+      third = _mm_crc32_u64(third, load<uint64_t>(at + 2 * kLane));
+    }
+    crc = multiply(multiply(crc, kShift) ^ second, kShift) ^ third;
+  }
   for (; data.size() >= 8; data.remove_prefix(8)) crc = _mm_crc32_u64(crc, load<uint64_t>(data.data()));
   for (const uint8_t byte : data) crc = _mm_crc32_u8(crc, byte);
   return ~uint32_t(crc);

@@ -67,7 +67,8 @@ static std::vector<std::string> read_all(Bytes file, bool is_tar, size_t step) {
     const bool at_end = end == file.size();
     end = std::min(file.size(), end + step);
     const Exact buffer(file.substr(start, end - start));
-    const Scan scan = is_tar ? scan_tar(buffer.bytes, at_end, 1 << 30, layout) : scan_tfrecord(buffer.bytes, at_end, 1 << 30);
+    const Bytes data = buffer.bytes;
+    const Scan scan = is_tar ? scan_tar(data, at_end, 1 << 30, layout) : scan_tfrecord(data, at_end, 1 << 30);
     seen.insert(seen.end(), scan.records.begin(), scan.records.end());
     for (size_t i = 0; is_tar && i < scan.records.size(); ++i, ++samples) {
       layout = layout == kNoLayout || layout == scan.marks[2 * i + 1] ? scan.marks[2 * i + 1] : kMixedLayouts;
@@ -108,6 +109,12 @@ static void parse(Bytes record) {
 int main(int count, char** arguments) {
   generator.seed(std::atoll(arguments[1]));
   REQUIRE(portable_crc32c("123456789") == 0xE3069283);
+  std::string noise(100000, 0);
+  for (char& byte : noise) byte = generator();
+  for (int i = 0; i < 20; ++i) {
+    const Exact part(Bytes(noise).substr(below(noise.size())));
+    REQUIRE(crc32c(part.bytes) == portable_crc32c(part.bytes));
+  }
   for (int i = 3; i < count; ++i) {
     std::ifstream stream(arguments[i], std::ios::binary);
     const std::string file(std::istreambuf_iterator<char>(stream), {});

@@ -64,6 +64,14 @@ def test_the_records_before_a_codecs_error_all_come(tmp_path):
     assert outcomes(iter(tp.read_tfrecord(path))) == [*RECORDS, Raised(tp.DataError)]
 
 
+def test_a_large_file_is_decompressed_on_a_thread_alike(tmp_path):
+    written = [np.random.default_rng(i).bytes(30_000) for i in range(80)]
+    tp.write_tfrecord(path := tmp_path / "a.gz", written)
+    assert len(check_resume(tp.read_tfrecord(path).batch(30))) == 3
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    assert outcomes(iter(tp.read_tfrecord(path))) == [*written, Raised(tp.DataError)]
+
+
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     tp.write_tfrecord(path := tmp_path / "a.zst", RECORDS)
     for module in ("backports.zstd", "compression.zstd"):

@@ -12,7 +12,7 @@ from torch_poc.core.block import Indices
 from torch_poc.core.errors import DataError
 from torch_poc.formats.reader import Reader
 
-BUFFER_BYTES = 1 << 20
+BUFFER_BYTES = 1 << 19
 MAX_RECORD_BYTES = 1 << 30
 
 _LOOKAHEAD = 1 << 12

@@ -1,7 +1,6 @@
 """Decompression, in pieces of bounded size."""
 
 import sys
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from importlib import import_module
 from typing import Any
@@ -13,7 +12,7 @@ from torch_poc.storage.streams import Seekable
 HEAD_BYTES = 512
 """How much of a file's start is looked at to tell its compression."""
 
-_INPUT_BYTES, _OUTPUT_BYTES = 1 << 18, 1 << 20
+_INPUT_BYTES, _OUTPUT_BYTES = 1 << 19, 1 << 20
 _MAGIC = {
     "gzip": (b"\x1f\x8b\x08",),
     "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # The second starts the skippable frame that pzstd writes.
@@ -28,7 +27,9 @@ class _Inflater:
     """Gives zlib the interface that the other decompressors share."""
 
     def __init__(self, window_bits: int) -> None:
-        self.inner = zlib.decompressobj(window_bits)
+        from isal import isal_zlib  # Over twice as fast as the standard library's.
+
+        self.inner = isal_zlib.decompressobj(window_bits)
         self.needs_input, self.eof, self.unused_data = True, False, b""
 
     def decompress(self, data: bytes, max_length: int) -> bytes:

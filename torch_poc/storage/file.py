@@ -13,9 +13,13 @@ from torch_poc.storage.download import Download
 from torch_poc.storage.listing import Url
 from torch_poc.storage.remote import Remote
 from torch_poc.storage.streams import Local, Pieces, Seekable
+from torch_poc.storage.threads import one_ahead
 from torch_poc.storage.urls import is_url, local_path, redact, without_query
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
+
+THREADED_BYTES = 1 << 20
+"""A smaller file is not worth a thread."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,10 @@ class File:
             source.close()
             raise
         source.seek(offset)
-        return source if compression is None else Pieces(codecs.decompress(source, compression), source, offset)
+        if compression is None:
+            return source
+        pieces = codecs.decompress(source, compression)
+        return Pieces(one_ahead("decompress", pieces) if self.size > THREADED_BYTES else pieces, source, offset)
 
 
 def read_bytes(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> bytes:
