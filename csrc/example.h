@@ -20,13 +20,6 @@ class Wire {
 
   // Moves to the next field, and sets `field` to its tag and `value` to its bytes. Groups are skipped whole.
   __attribute__((always_inline)) bool next() {
-    if (next_ == end_) return false;
-    if (__builtin_expect(end_ - next_ >= 2, true)) {  // Nearly every field is a short message or string.
-      const uint8_t first = next_[0], size = next_[1];
-      if (__builtin_expect((first & 0x87) == kDelimited && first > 7 && size < 128 && size + 1 < end_ - next_, 1)) {
-        return field = first, value = Bytes(next_ + 2, size), next_ += 2 + size, true;
-      }
-    }
     for (int64_t depth = 0; next_ < end_ || depth;) {
       if (!varint(field) || field < 8 || field >> 32) return sound_ = false;
       const char* start = next_;

@@ -1,3 +1,4 @@
+import collections
 import os
 import tracemalloc
 
@@ -74,7 +75,10 @@ def test_the_main_job_gives_each_window_once_and_resumes(tmp_path):
     assert sorted(windows) == [[t, t + 1] for i in range(5) for t in range(100 * i, 100 * i + 6 * i, 2)] != windows
 
 
-def test_a_batch_may_come_from_more_files_than_are_ever_open(tmp_path):
+def test_a_batch_may_come_from_more_files_than_are_ever_open(tmp_path, monkeypatch):
+    for module in ("descriptors", "tokens"):
+        monkeypatch.setattr(f"torch_poc.formats.{module}.MOST_OPEN", 64)
+    monkeypatch.setattr("torch_poc.formats.descriptors._opened", collections.deque())
     for i in range(300):
         write(tmp_path / f"{i}.bin", [i, i])
     before = len(os.listdir("/proc/self/fd"))

@@ -1,14 +1,18 @@
 """Local files that references point into. A shuffle may refer to thousands, so only the latest stay open."""
 
 import os
+import resource
 import weakref
 from collections import deque
 from contextlib import suppress
 from typing import Any
 
 from torch_poc.core.errors import DataError
+from torch_poc.storage.streams import open_checked
 
-MOST_OPEN = 64
+_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+MOST_OPEN = 4096 if _LIMIT == resource.RLIM_INFINITY else min(max(_LIMIT // 4, 16), 4096)
+"""A quarter of the descriptors that the process may have. Reopening files would slow a wide shuffle several times."""
 
 
 class Descriptor:
@@ -31,9 +35,7 @@ class LocalFile:
 
     def open(self) -> Descriptor:
         if (descriptor := self._descriptor) is None:
-            descriptor = Descriptor(os.open(self.path, os.O_RDONLY))
-            if (size := os.fstat(descriptor.fd).st_size) != self.size:
-                raise DataError(f"{self.path} had {self.size} bytes when its reader was made, and now has {size}.")
+            descriptor = Descriptor(open_checked(self.path, self.size))
             self._descriptor = descriptor
             _opened.append(weakref.ref(self))
             if len(_opened) > MOST_OPEN and (oldest := _opened.popleft()()):

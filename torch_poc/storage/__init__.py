@@ -14,6 +14,8 @@ read raises: `DataError` for damage (a bad or cut-off compressed stream, a file 
 
 `require(module, extra, purpose)` imports an optional library, or names the command that installs it.
 
+Remote files are fetched ahead in chunks (`download`), with retries (`remote`), through an optional `cache`.
+
 The node and cursor that streaming formats share are in `torch_poc.formats.reader`.
 """
 

@@ -27,7 +27,7 @@ class _Inflater:
     """Gives zlib the interface that the other decompressors share."""
 
     def __init__(self, window_bits: int) -> None:
-        from isal import isal_zlib  # Over twice as fast as the standard library's.
+        from isal import isal_zlib  # Inflating is most of a gzip reader's time, and this is faster than zlib.
 
         self.inner = isal_zlib.decompressobj(window_bits)
         self.needs_input, self.eof, self.unused_data = True, False, b""
