@@ -21,6 +21,10 @@ PIPELINES = {
         tp.range(60).shuffle(seed=1).filter(lambda x: x % 3).random_map(lambda x, rng: x + rng.random(), 0)
     ),
     "interleave": lambda: tp.range(5).map(lambda x: x * 3).interleave(tp.range, 2, 2).map(fails_on(7)).repeat(2),
+    "inner": lambda: tp.range(4).interleave(
+        lambda i: tp.range(7).shuffle(seed=i).map(fails_on(2 * i)).filter(lambda x: x != 5).batch(2).map(sum).batch(1),
+        2,
+    ),
     "sequence": lambda: tp.from_sequence(np.arange(40.0).reshape(20, 2)).shuffle(seed=0).take(17),
     "global": lambda: tp.range(20).random_map(
         lambda x: (random.random(), np.random.rand(), torch.rand(1)), 0, global_rng=True
@@ -65,6 +69,27 @@ def test_functions_run_in_the_workers_once_each(tmp_path):
     parent = os.getpid()
     pids = list(tp.DataLoader(ds, None, num_workers=2))
     assert len(pids) == 200 and parent not in pids and log.read() == list(range(200))
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_functions_inside_interleave_run_in_the_workers(context):
+    table = np.arange(1 << 20)  # Too large to travel with each task.
+
+    def inner(i):
+        return tp.range(3).flat_map(lambda j: tp.range(2).map(lambda k: (int(table[i + j + k]), os.getpid())))
+
+    ds = tp.range(4).interleave(inner, 2)
+    values, pids = zip(*tp.DataLoader(ds, None, num_workers=1, multiprocessing_context=context), strict=True)
+    assert list(values) == [value for value, _ in ds] and os.getpid() not in pids
+
+
+def test_an_inner_function_that_cannot_reach_the_workers_runs_here_with_a_warning():
+    def inner(i):
+        lock = threading.Lock()
+        return tp.range(2).map(lambda x: lock.locked() + x)
+
+    with pytest.warns(UserWarning, match="cannot be pickled"):
+        assert list(tp.DataLoader(tp.range(2).flat_map(inner), None, num_workers=1)) == [0, 1, 0, 1]
 
 
 def test_work_on_the_next_epoch_starts_before_this_one_ends(tmp_path):

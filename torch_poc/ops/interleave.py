@@ -45,6 +45,8 @@ class Interleave(Uncounted):
     cycle_length: int
     block_length: int = 1
     num_parallel_calls: int | None = field(default=None, metadata=NEUTRAL)
+    _plan_inner: Callable[[Node], Node] | None = field(default=None, kw_only=True, metadata=NEUTRAL)
+    """Hands the functions of an inner dataset to a loader's workers."""
 
     def spec(self) -> Any:
         return None
@@ -201,6 +203,7 @@ class _InterleaveCursor(Relay):
         run, key, *rest = self.ctx
         for guard in self.ctx.guards:
             guard(node)
+        node = node if self.step._plan_inner is None else self.step._plan_inner(node)
         return Context(run, (*key, position), *rest).open(node, state)  # type: ignore[arg-type]
 
     def _start_next(self, slot: _Slot) -> bool:

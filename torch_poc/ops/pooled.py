@@ -1,13 +1,18 @@
 """Loads the blocks of its input on threads or in processes, and gives them back in order."""
 
+import inspect
 import math
+import multiprocessing
 import os
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter, thread_time
+from types import CodeType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -16,7 +21,7 @@ from torch_poc.core.block import EMPTY, Block, Objects
 from torch_poc.core.context import Context
 from torch_poc.core.cursor import BLOCK_SECONDS, Cursor, Loading, Pacer, Relay, State
 from torch_poc.core.errors import Failure, WorkerError
-from torch_poc.core.node import AUTOTUNE, NEUTRAL, Node
+from torch_poc.core.node import AUTOTUNE, NEUTRAL
 from torch_poc.core.selection import Selection
 from torch_poc.ops.prefetch import ReadAhead, Transparent
 from torch_poc.ops.random_map import reseeds_this_process
@@ -31,11 +36,39 @@ from torch_poc.runtime.tuning import MOST_PROCESSES, MOST_THREADS, Meter, Tuner,
 from torch_poc.runtime.worker import FAILED, Job
 
 Executor: TypeAlias = Literal["threads", "processes"]
+LENT: Any = "lent"
+"""The key of the loader's pool among a run's."""
 _LARGEST_TASK = 8192
+_LARGEST_STEPS_BYTES = 1 << 20
 
 _tuners: "weakref.WeakKeyDictionary[object, dict[object, Tuner]]" = weakref.WeakKeyDictionary()
 """By dataset or loader, and then by function: what is learnt in one epoch, or on one file, serves the next."""
 os.register_at_fork(after_in_child=_tuners.clear)
+
+
+def may_fork() -> bool:
+    return not multiprocessing.current_process().daemon
+
+
+def process_count(workers: int) -> int:
+    """How many processes to start. Those that tune themselves may be many, in case their work is waiting."""
+    cpus = math.ceil(usable_cpus())
+    return min(max(cpus, min(8 * cpus, 16)), MOST_PROCESSES) if workers == AUTOTUNE else workers
+
+
+def captured(makers: Sequence[Any]) -> list[Any]:
+    """What functions that make inner datasets refer to, a tokenizer say. Workers that know it need not be sent it."""
+    functions = [fn for maker in makers if inspect.isfunction(fn := getattr(maker, "func", maker))]
+    names = [(fn.__globals__, name) for fn in functions for code in _codes(fn.__code__) for name in code.co_names]
+    found = [scope[name] for scope, name in names if name in scope]
+    for fn in functions:
+        with suppress(ValueError):  # A variable that has no value yet.
+            found += [cell.cell_contents for cell in fn.__closure__ or ()]
+    return [value for value in found if not inspect.ismodule(value)]
+
+
+def _codes(code: CodeType) -> list[CodeType]:
+    return [code, *[inner for const in code.co_consts if isinstance(const, CodeType) for inner in _codes(const)]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,34 +83,51 @@ class Pooled(Transparent):
     timeout: float = field(default=0, metadata=NEUTRAL)
     target: torch.device | None = field(default=None, metadata=NEUTRAL)
     """Where results go, straight from the workers' staging memory."""
+    _lent: bool = field(default=False, metadata=NEUTRAL)
+    """Whether it uses the loader's workers."""
+    _slots: int = field(default=0, metadata=NEUTRAL)
+    """In an inner dataset of `interleave`: how many such datasets share those workers."""
 
     @property
     def size(self) -> int:
-        """How many processes to start. Those that tune themselves may be many, in case their work is waiting."""
-        if self.workers != AUTOTUNE:
-            return self.workers
-        cpus = math.ceil(usable_cpus())
-        return min(max(cpus, min(8 * cpus, 16)), MOST_PROCESSES)
+        return process_count(self.workers)
 
     @property
     def device(self) -> torch.device | None:
         return self.target or self.input.device
 
     def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
-        pool = ctx.run.pools.get(self)
-        if pool is None and reseeds_this_process(self.input, ctx):
+        pool = ctx.run.pools.get(LENT if self._lent else self)
+        if (pool is None and reseeds_this_process(self.input, ctx)) or (self._slots and not self._reaches(pool, ctx)):
             return Loading(ctx.open(self.input, state, selection))
         runner = _Threads() if pool is None else _Processes(self, ctx, pool)
         tuner = self._tuner(ctx, pool) if self.workers == AUTOTUNE else None
         return ReadAhead(_PooledCursor(self, ctx.open(self.input, state, selection), runner, tuner))
+
+    def _reaches(self, pool: ProcessPool | None, ctx: Context) -> bool:
+        """An inner dataset is made after the workers were, so its steps have to travel with each task."""
+        try:
+            if pool is None or len(pool.pickled(self.input)) <= _LARGEST_STEPS_BYTES:
+                return pool is not None
+            why = "carries much data"
+        except Exception as error:
+            why = f"cannot be pickled ({error})"
+        advice = f"{self.input.label()}, inside interleave, {why}, so it cannot run in the workers. Move it after."
+        if ctx.background and self._reseeds:
+            raise ValueError(advice)
+        warnings.warn(advice, stacklevel=1)
+        return False
+
+    @property
+    def _reseeds(self) -> bool:
+        return any(getattr(step, "global_rng", False) for step in self.input.walk())
 
     def _tuner(self, ctx: Context, pool: ProcessPool | None) -> Tuner:
         fn = getattr(self.input, "user_function", None)
         key = pool is None, getattr(fn, "__code__", type(fn)), () if ctx.key else self.fingerprint
         tuners = _tuners.setdefault(ctx.run.owner, {})
         if key not in tuners:
-            reseeds = any(getattr(step, "global_rng", False) for step in self.input.walk())
-            least = int(pool is not None and (reseeds or not pool.dispensable))
+            least = int(pool is not None and (self._reseeds or not pool.dispensable))
             tuners[key] = Tuner(first_width(), least, MOST_THREADS if pool is None else len(pool), pool is None)
         return tuners[key]
 
@@ -179,9 +229,13 @@ class _PooledCursor(Relay):
         self.budget = memory_budget() if tuner else math.inf
         self.begun = False
 
+    def _depth(self, width: int) -> int:
+        step = self.step
+        return width and (max(2, width * step.depth // step._slots) if step._slots else width * step.depth)
+
     def _top_up(self) -> None:
         width = self.meter.tuner.width if self.meter else self.step.workers
-        while len(self.tasks) < max(1, min(width * self.step.depth, self.affordable)):
+        while len(self.tasks) < max(1, min(self._depth(width), self.affordable)):
             mark = self.input.state()
             if not (block := self.input.read(min(self.pacer.size, _LARGEST_TASK))):
                 return
@@ -220,7 +274,7 @@ class _PooledCursor(Relay):
 class LoadBlocks(Job):
     """What a pipeline's worker processes do. They know its nodes, so a task carries no function and no source."""
 
-    def __init__(self, nodes: Sequence[Node], setup: Callable[[int], None] | None = None) -> None:
+    def __init__(self, nodes: Sequence[Any], setup: Callable[[int], None] | None = None) -> None:
         self.known, self.setup = nodes, setup
         self.dispensable = getattr(setup, "dispensable", setup is None)
 

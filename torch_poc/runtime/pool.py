@@ -101,8 +101,11 @@ class ProcessPool:
         """Of the first `width` workers, the one with the fewest tasks."""
         return min(range(min(width, len(self))), key=lambda worker: len(self._workers[worker].tickets))
 
+    def pickled(self, value: Any) -> bytes:
+        return parcel.dumps(value, lambda item: self._numbers.get(id(item)))
+
     def submit(self, task: Any, destination: Destination, worker: int, *, probe: Any = None) -> Ticket:
-        data = parcel.dumps((task, tuple(destination), probe and probe.meter), lambda item: self._numbers.get(id(item)))
+        data = self.pickled((task, tuple(destination), probe and probe.meter))
         with self._sending:
             ticket = Ticket(worker, probe)
             self._workers[ticket.worker].tickets.append(ticket)

@@ -17,10 +17,6 @@ _SLOTS = 4096
 _SLOT_BYTES = 1 << 36
 """The distance between slots in the arena's sparse file, and so the size of the largest batch."""
 
-# glibc hands freed memory back to the system, and then faults it in again for the next block, until it has seen one
-# larger allocation freed. Showing it one here makes steps with large elements up to ten times faster.
-np.empty(31 << 20, np.uint8)
-
 
 class Leaf(NamedTuple):
     """Where in a slot a tensor lies. Its values leave no gaps."""
