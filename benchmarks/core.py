@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,25 +18,27 @@ import torch_poc as tp
 WINDOW = 1536  # 3 kB of uint16.
 
 
-def interleave() -> None:
+def tensorflow_rates(jobs: str) -> list[float]:
+    """In a process of its own: once TensorFlow has run, malloc is several times slower for everything else."""
+    code = f"import core; print(*core.{jobs})"
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent, stderr=subprocess.DEVNULL)
+    return [float(word) for word in output.split()]
+
+
+def tf_interleave(inner: int, batch: int) -> Iterator[float]:
     import tensorflow as tf
 
+    for calls, count in ((None, 10**6), (tf.data.AUTOTUNE, 10**5)):
+        ds = tf.data.Dataset.range(count // inner)
+        ds = ds.interleave(lambda i: tf.data.Dataset.range(i, i + inner), 8, 4, num_parallel_calls=calls)
+        yield rate(count, lambda ds=ds.batch(batch).prefetch(tf.data.AUTOTUNE): drain(ds))
+
+
+def interleave() -> None:
     for inner, batch in ((10_000, 256), (1_000, 256), (1_000, 32), (100, 256)):
-
-        def ours(total: int, inner: int = inner, batch: int = batch) -> tp.Dataset:
-            return tp.range(total // inner).interleave(lambda i: tp.range(i, i + inner), 8, 4).batch(batch)
-
-        def theirs(total: int, calls: int | None, inner: int = inner, batch: int = batch) -> tf.data.Dataset:
-            ds = tf.data.Dataset.range(total // inner)
-            ds = ds.interleave(lambda i: tf.data.Dataset.range(i, i + inner), 8, 4, num_parallel_calls=calls)
-            return ds.batch(batch).prefetch(tf.data.AUTOTUNE)
-
-        peers = {
-            name: rate(count, lambda ds=theirs(count, calls): drain(ds))
-            for name, calls, count in (("tf.data", None, 10**6), ("parallel", tf.data.AUTOTUNE, 10**5))
-        }
-        job = f"range, interleave of ranges of {inner:,}, batch {batch}"
-        report(job, rate(10**7, lambda: drain(ours(10**7))), peers)
+        ds = tp.range(10**7 // inner).interleave(lambda i: tp.range(i, i + inner), 8, 4).batch(batch)
+        peers = dict(zip(("tf.data", "parallel"), tensorflow_rates(f"tf_interleave({inner}, {batch})"), strict=True))
+        report(f"range, interleave of ranges of {inner:,}, batch {batch}", rate(10**7, lambda: drain(ds)), peers)
 
 
 def triple(x: int) -> int:
@@ -81,9 +84,16 @@ class Mapped(torch.utils.data.Dataset):
         return torch.from_numpy(self.shards[i // self.each][i % self.each].astype(np.int64))
 
 
-def tokens() -> None:
+def tf_tokens(folder: str, count: int, length: int, batch: int) -> Iterator[float]:
     import tensorflow as tf
 
+    ds = tf.data.Dataset.list_files(f"{folder}/*")
+    ds = ds.interleave(lambda path: tf.data.FixedLengthRecordDataset(path, 2 * length), 8, 4).shuffle(10_000)
+    ds = ds.batch(batch).map(lambda x: tf.cast(tf.io.decode_raw(x, tf.uint16), tf.int64), tf.data.AUTOTUNE)
+    yield rate(count, lambda: drain(ds.prefetch(tf.data.AUTOTUNE)))
+
+
+def tokens() -> None:
     cases = (
         (32, 4096, WINDOW, 32),
         (32, 4096, WINDOW, 256),
@@ -100,11 +110,7 @@ def tokens() -> None:
                     Mapped(paths, length), batch, True, num_workers=workers, persistent_workers=workers > 0
                 )
                 peers[f"DataLoader, {workers} workers,"] = rate(count, lambda loader=loader: drain(loader))
-            theirs = tf.data.Dataset.from_tensor_slices(paths).shuffle(shards)
-            theirs = theirs.interleave(lambda path, size=2 * length: tf.data.FixedLengthRecordDataset(path, size), 8, 4)
-            theirs = theirs.shuffle(10_000).batch(batch)
-            theirs = theirs.map(lambda x: tf.cast(tf.io.decode_raw(x, tf.uint16), tf.int64), tf.data.AUTOTUNE)
-            peers["tf.data"] = rate(count, lambda ds=theirs.prefetch(tf.data.AUTOTUNE): drain(ds))
+            (peers["tf.data"],) = tensorflow_rates(f"tf_tokens({folder + '/s'!r}, {count}, {length}, {batch})")
             ours = rate(count, lambda ds=main_job(paths, batch, length=length): drain(ds), 5)
             report(f"{shards} token shards, windows of {length}, batch {batch}", ours, peers)
 
