@@ -98,7 +98,9 @@ def test_many_small_leaves(face):
 
 
 @pytest.mark.gpu
-@each_face
+@pytest.mark.parametrize(
+    "face", [*FACES.values(), *(lambda *a, n=n: FACES["to"](*a).map(torch.clone).prefetch(n) for n in (0, 8))]
+)
 def test_the_consumer_may_change_streams_between_batches(face):
     iterator, streams, sums = (
         iter(face(400, lambda i: torch.full((64,), i), 1)),

@@ -12,6 +12,7 @@ from torch_poc.iterator.even import check_flags
 from torch_poc.iterator.plan import Plan
 from torch_poc.runtime.pool import ProcessPool
 from torch_poc.runtime.shared import on_release
+from torch_poc.runtime.streams import Handover
 
 NOTHING: Iterator[Any] = iter(())
 
@@ -31,6 +32,8 @@ class Pass:
         self.close = on_release(self, _close, self._buffer, plan, pools, at_exit=True)
         self.ended = False
         self._pacer = Pacer()
+        device = plan.node.device
+        self._handover = Handover(device) if device is not None and device.type == "cuda" else None
         self._loaded: Objects = EMPTY
         self._faults: list[int] = []
         # A mixture that is given no state starts from the run's log, which moves on.
@@ -77,13 +80,17 @@ class Pass:
 
     def _load(self) -> State:
         buffer, self._loaded = self._buffer, EMPTY
-        mark = buffer.state()
+        mark, handover = buffer.state(), self._handover
+        if handover is not None:
+            handover.before()
         self.run.turn += 1
         if not buffer.left:
             buffer.hold(mark, self._pacer.read(buffer.input))
         self.run.turn += 1
         if buffer.left:
-            self._loaded = buffer.read(1 if buffer.block.singly else buffer.loadable()).load()
+            self._loaded = buffer.read(1 if handover or buffer.block.singly else buffer.loadable()).load()
+            if handover is not None:
+                handover.after(self._loaded.items)
             self._faults = sorted(self._loaded.failures, reverse=True)
         else:
             self.ended = True

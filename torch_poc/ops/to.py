@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,8 @@ from torch_poc.core.node import NEUTRAL
 from torch_poc.core.selection import Selection
 from torch_poc.ops.prefetch import Transparent
 from torch_poc.runtime import host_fields
-from torch_poc.runtime.devices import map_movable
 from torch_poc.runtime.staging import Shelf
+from torch_poc.runtime.streams import used_on
 from torch_poc.runtime.transfer import Arrival, Transfer, transfer_to
 
 
@@ -90,14 +89,8 @@ class _Shipment:
                 self.results, self.stream, self.arrival = self.arrival(), stream, None
         if stream is not None and self.stream is not None and stream != self.stream:
             stream.wait_stream(self.stream)
-            map_movable(partial(_used_on, stream), self.results[place])
+            used_on(stream, self.results[place])
         return self.results[place]
-
-
-def _used_on(stream: torch.cuda.Stream, value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.is_cuda:
-        value.record_stream(stream)
-    return value
 
 
 class Arriving(Block):
