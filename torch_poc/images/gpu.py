@@ -112,6 +112,7 @@ def lane(device: torch.device) -> Iterator[Lane]:
     borrowed = _idle[device].get()
     try:
         with torch.cuda.device(device), torch.cuda.stream(borrowed.stream):
+            borrowed.wait()  # This gives a new thread its CUDA context, without which nvJPEG cannot allocate.
             try:
                 yield borrowed
             finally:

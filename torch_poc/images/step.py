@@ -59,6 +59,10 @@ class DecodeImage(RandomMap):
     def on_gpu(self) -> bool:
         return self.target.type == "cuda" and not self.global_rng and has_cuda_kernels()
 
+    @property
+    def width(self) -> int:
+        return math.ceil(usable_cpus()) if self.threads == AUTOTUNE else self.threads
+
     def pooled(self, executor: Executor | None) -> Node:
         """This step with several elements in flight."""
         checks.one_of("executor", executor, (None, "threads", "processes"))
@@ -67,7 +71,7 @@ class DecodeImage(RandomMap):
         if self.on_gpu:
             return Pooled(replace(self, _lazy=True), gpu.BATCHES, "threads", depth=1)
         if self.global_rng or executor == "processes":
-            workers = math.ceil(usable_cpus()) if self.threads == AUTOTUNE else self.threads
+            workers = self.threads if self.global_rng else self.width
             return Pooled(replace(self, _lazy=True, threads=1), workers, "processes")
         size = next((step.batch_size for step in reversed([*self.walk()]) if isinstance(step, Batch)), 1)
         batches = max(_FEWEST_BATCHES, min(_FEWEST_IMAGES // size, 16))
@@ -122,11 +126,10 @@ class DecodeImage(RandomMap):
     def _decode(self, files: list[File], keys: Any, allocate: Allocator) -> decode.Decoded:
         if self.global_rng:
             return decode.augmented(files, keys, self.recipe, self.fn, allocate)
-        threads = math.ceil(usable_cpus()) if self.threads == AUTOTUNE else self.threads
         if self.on_gpu:
             device = devices.usable(self.name, self.target)
-            return decode.on_gpu(files, keys, self.recipe, threads, device)
-        return decode.on_cpu(files, keys, self.recipe, threads, allocate)
+            return decode.on_gpu(files, keys, self.recipe, self.width, device)
+        return decode.on_cpu(files, keys, self.recipe, self.width, allocate)
 
 
 class _Decoding(Pending):
