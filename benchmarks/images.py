@@ -195,6 +195,9 @@ def accuracy(devices: list[str]) -> None:
         for file in files
     ]
     batches = {"Pillow": normalised(torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2), torch.float32)}
+    whole = torch.from_numpy(np.stack([Image.open(io.BytesIO(file)) for file in files])).permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(whole.float(), (256, 341), mode="bilinear", antialias=True).round()
+    batches["torch's interpolate, for scale"] = normalised(resized[..., 16:240, 58:282], torch.float32)
     for device in devices:
         (batches[device],) = tp.from_tensors(files).decode_image(size=SIDE, device=device, mean=MEAN, std=STD)
     with torch.inference_mode():
