@@ -111,7 +111,9 @@ class _ShuffleCursor(Relay):
             self.offset = 0
         self.taken += len(block)
         self.left -= len(block)
-        self._take_in(len(block))
+        # Not for every small read: each costs the input as much as a large one.
+        if (owed := self.taken - self.count) > (len(self.pieces[0]) // 4 if self.pieces else 0):
+            self._take_in(owed)
         return block
 
     def skip(self, n: int) -> int:
