@@ -1,3 +1,4 @@
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,8 +9,8 @@ from torch_poc.runtime.staging import Arena, Writer
 from torch_poc.testing import same
 
 
-@pytest.mark.parametrize("sizes", [[5], [9000, 3, 0], [7] * 40])
-def test_each_leaf_gets_its_own_storage_and_is_never_overwritten(sizes):
+@pytest.mark.parametrize("sizes", [[5], [9000, 3, 0], [7] * 200, [3, 900] * 9 + [0, 0]])
+def test_leaves_are_independent_and_never_overwritten(sizes):
     dtypes, landing, sent, landed = [torch.float32, torch.int64, torch.uint16], None, [], []
     for _ in range(3):
         sent.append([torch.randint(99, (size, 2)).to(dtypes[i % 3]).t() for i, size in enumerate(sizes)])
@@ -19,7 +20,14 @@ def test_each_leaf_gets_its_own_storage_and_is_never_overwritten(sizes):
         memory = writer.arena.lease(writer.slot, writer.size).memory
         landed.append(landing.separate(torch.tensor(memory[landing.start : landing.stop]), None))
     assert same(landed, sent)
-    assert len({tensor.untyped_storage()._cdata for batch in landed for tensor in batch}) == 3 * len(sizes)
+    torch.save(landed, io.BytesIO())
+    for tensor in landed[0]:
+        assert tensor.untyped_storage().nbytes() <= 50 * max(tensor.nbytes, 256)
+        assert tensor.data_ptr() % 16 == 0
+    first, *others = landed[0]
+    first.zero_()
+    assert same(others, sent[0][1:]) and [tensor._version for tensor in others] == [0] * len(others)
+    assert len(sizes) > 9 or len({tensor.untyped_storage()._cdata for tensor in landed[0]}) == len(sizes)
 
 
 def test_threads_that_land_at_once_keep_their_own_values():

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from torch_poc.core.collate import Allocator, heap, stack_tensors
+from torch_poc.core.collate import Allocator, heap, is_plain, stack_tensors
 from torch_poc.runtime.placement import Placement
 
 if TYPE_CHECKING:
@@ -78,12 +78,13 @@ def collate_into(fn: Callable[[Any], Any], samples: Any, allocate: Allocator) ->
 
 
 def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
-    if batch[0].is_nested or batch[0].layout is not torch.strided:
+    first = batch[0]
+    if torch_worker._worker_info is not None and is_plain(first) and first.is_cpu:
+        # As in torch's workers, the first sample's dtype is the batch's.
+        return torch.stack(tuple(batch), out=_allocator.get()((len(batch), *first.shape), first.dtype))
+    if first.is_nested or first.layout is not torch.strided:
         return torch_collate.collate_tensor_fn(batch)  # type: ignore[no-any-return]
-    stacked = stack_tensors(batch, _allocator.get())
-    if stacked.dtype is not batch[0].dtype and torch_worker._worker_info is not None:
-        return torch.stack(tuple(batch), out=batch[0].new_empty(0))  # As torch's workers do with mixed dtypes.
-    return stacked
+    return stack_tensors(batch, _allocator.get())
 
 
 def _stacking() -> dict[Any, Any]:

@@ -145,14 +145,18 @@ def pack(value: Any, writer: Writer, destination: Destination) -> Message:
     walk = False
 
     def refer(item: Any) -> int | None:
+        if id(item) in tensors:
+            return tensors[id(item)][0]
+        if is_stageable(item):
+            return tensors.setdefault(id(item), (len(tensors), item))[0]
         if _is_on_gpu(item):
             on_gpu.append(item)
             return -len(on_gpu)
-        return tensors.setdefault(id(item), (len(tensors), item))[0] if is_stageable(item) else None
+        return None
 
     def find(item: Any) -> Any:
         nonlocal walk
-        walk |= not is_stageable(item) or refer(item) is None
+        walk |= _is_on_gpu(item) or refer(item) is None
         return item
 
     def spill(data: bytes) -> bytes | tuple[int, int]:

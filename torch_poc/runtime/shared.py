@@ -94,12 +94,13 @@ class Mapping:
         """A new array over the bytes, which keeps the mapping alive."""
         return np.asarray(self)
 
-    def touch(self, size: int) -> None:
-        """Map the pages of the first `size` bytes in one call, which is far cheaper than a fault for each."""
+    def touch(self, size: int) -> int:
+        """Map the first `size` bytes in one call, far cheaper than a fault a page. Returns how many are mapped."""
         if size > self._touched:
             start = self._touched - self._touched % mmap.PAGESIZE
             _libc.madvise(self.address + start, size - start, _MADV_POPULATE_READ)
             self._touched = size
+        return self._touched
 
     def detach(self) -> None:
         """Turn these addresses into ordinary private memory with the same contents."""

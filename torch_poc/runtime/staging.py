@@ -146,23 +146,27 @@ class Writer:
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self.slot: int | None = None
-        self.size = 0
+        self.size = self._room = 0
         self._views: list[tuple[Mapping, NDArray[np.uint8]]] = []
         self._watched: list[weakref.ref[Any]] = []
 
     def reserve(self, nbytes: int) -> tuple[NDArray[np.uint8], int]:
         """The slot's memory, and the offset of `nbytes` unused bytes in it."""
+        offset, size = self.size, aligned(self.size + (nbytes or 1))
+        if size > self._room:
+            self._grow(size)
+        self.size = size
+        return self._views[-1][1], offset
+
+    def _grow(self, size: int) -> None:
         if self.slot is None:
             self.slot, self._watched = self.arena.claim()
-        offset, size = self.size, aligned(self.size + max(nbytes, 1))
         mapping = self.arena.mapping(self.slot, size)
-        mapping.touch(size)
-        self.size = size
+        self._room = mapping.touch(size)
         if not self._views or self._views[-1][0] is not mapping:
             self._views.append((mapping, mapping.view()))
             # A collate_fn may keep what it made here; the slot is then not written again.
             self._watched.append(weakref.ref(self._views[-1][1]))
-        return self._views[-1][1], offset
 
     def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         count = math.prod(shape)
