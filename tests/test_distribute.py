@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import fails_on, plain
-from rank_jobs import ids_in, mixed_and_packed, read_ids, write_ids
+from rank_data import ids_in, mixed_and_packed, read_ids, tokenise, write_ids
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 import torch_poc as tp
+from torch_poc.datapipes import Interleaver
 from torch_poc.testing import Raised, check_resume, outcomes
 
 
@@ -238,6 +240,19 @@ def test_by_file_shares_out_the_same_elements(tmp_path, build):
     assert sorted(in_turn(found)) == sorted(ds) and all(found)
 
 
+@pytest.mark.parametrize("by", ["element", "file"])
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_pools_and_threads_before_distribute_resume_on_another_world(tmp_path, by, executor):
+    files = write_ids(tmp_path, [30, 1, 40, 10, 5, 9, 20, 6]).shuffle(seed=0)
+    ds = files.interleave(read_ids, 2, num_parallel_calls=2).map(abs, 2, executor=executor).prefetch().batch(3)
+    options = {"by": by, "lanes": 4} if by == "file" else {}
+    iterators = [iter(part) for part in ranks_of(ds, 2, **options)]
+    batches = [batch for iterator in iterators for batch in outcomes(iterator, 5)]
+    state = tp.gather_state([iterator.state_dict() for iterator in iterators])
+    batches += resumed(ranks_of(ds, 1, **options)[0], state)
+    assert sorted(torch.cat(batches).tolist()) == list(range(121))
+
+
 def test_few_files_are_split_by_record(tmp_path):
     parts = ranks_of(write_ids(tmp_path, [10, 2]).flat_map(read_ids), 3, by="file")
     assert [check_resume(ds) for ds in parts] == [list(range(rank, 12, 3)) for rank in range(3)]
@@ -354,6 +369,7 @@ def test_under_a_launcher_a_pipeline_must_name_its_policy(monkeypatch):
         iter(early)
     assert list(tp.range(4).distribute("drop")) == list(tp.range(4).shard(2, 1)) == [1, 3]
     assert list(tp.range(4).replicate()) == [0, 1, 2, 3]
+    assert list(Interleaver(IterableWrapper([2, 3]), tp.range, 1)) == [0, 1, 0, 1, 2]
     shards = [iter(tp.range(6).shard(2, index)) for index in range(2)]
     state = tp.gather_state([shard.state_dict() for shard in shards if next(shard) >= 0])
     assert list(resumed(tp.range(6).shard(2, 1), state)) == [3, 5]
@@ -364,10 +380,12 @@ def test_a_distributed_pipeline_is_a_graph(tmp_path):
         assert list(tp.from_graph(tp.to_graph(ds))) == list(ds)
 
 
-def test_remarks_say_where_dealing_stops_paying():
-    assert ranks_of(tp.range(8).map(abs).batch(2), 4)[0].node.remarks() == []
-    [remark] = ranks_of(tp.range(8).filter(bool).map(abs).batch(2), 4)[0].node.remarks()
-    assert "filter" in remark and "1/4" in remark and 'by="file"' in remark
+def test_explain_says_where_dealing_stops_paying(capsys):
+    ranks_of(tp.range(8).map(abs).batch(2), 4)[0].explain()
+    assert "stops paying" not in capsys.readouterr().out
+    ranks_of(tp.range(8).filter(bool).map(abs).batch(2), 4)[0].explain()
+    text = capsys.readouterr().out
+    assert "runs filter" in text and "1/4" in text and "stops paying" in text and 'by="file"' in text
 
 
 def sources(**weights):
@@ -403,6 +421,14 @@ def test_a_changed_mixture_repeats_nothing_and_logs_what_buffers_lose(options, c
         seen += [x for batch in after for x in batch.tolist()]
     assert len(set(seen)) == len(seen) and "['a', 'b'] go on; ['c'] are new" in caplog.text
     assert 0 < 600 - len(seen) <= int(caplog.text.split("at most ")[1].split()[0]) < 50
+
+
+def test_a_packed_mixture_that_loses_a_source_repeats_no_token():
+    before = iter(sources(a=1, b=1).map(tokenise).pack(8).batch(2).distribute("drop"))
+    seen = ids_in(outcomes(before, 3))
+    rest = ids_in(resumed(sources(b=1, c=1).map(tokenise).pack(16), before.state_dict(), changed="keep_sources"))
+    assert len(set(seen + rest)) == len(seen + rest)
+    assert {token // 10 for token in rest} > set(range(2000, 2200)) and min(rest) > 10_000
 
 
 def test_keep_sources_restarts_a_changed_source_and_needs_names(caplog):

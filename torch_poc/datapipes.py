@@ -33,7 +33,8 @@ class _Step(Pipe):
         raise NotImplementedError
 
     def pipeline(self) -> Dataset[Any]:
-        return next_pass(self.step(_source(self.source_datapipe)), self._epochs)
+        # Ranks share a pipe through its `sharding_filter`, which is no step of this pipeline.
+        return next_pass(self.step(_source(self.source_datapipe)).replicate(), self._epochs)
 
     def _source_cardinality(self) -> int:
         source: Any = self.source_datapipe

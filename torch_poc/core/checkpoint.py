@@ -25,6 +25,8 @@ class Position(NamedTuple):
     ignored: int = 0
     received: int = 0
     """How many elements the consumer has received, since the epoch began or the world size changed."""
+    agreed: int = 0
+    """How many steps the ranks have told each other that they will take, counted likewise."""
     part: tuple[int, int, int] = (0, 1, 0)
     """The rank, the world size, and the number of lanes if there are any."""
     mixture: Mapping[str, Any] | None = None

@@ -25,8 +25,8 @@ class Run:
     """How far each step that selects by value has come, and a checksum of its choices; see `ops.filter`."""
     pools: dict[Node, Any] = field(default_factory=dict)
     """The process pools, by the node that they serve."""
-    checked: set[object] = field(default_factory=set)
-    """The functions that were seen to leave the global generators alone."""
+    checked: dict[object, int] = field(default_factory=dict)
+    """How many blocks each function that must leave the global generators alone has had."""
     external: dict[str, None] = field(default_factory=dict)
     """The labels of the steps with external state that have been opened, those of inner datasets too."""
     ignored: int = 0

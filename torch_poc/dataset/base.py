@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from torch_poc.core import functions
 from torch_poc.core.errors import integer
 from torch_poc.core.node import INFINITE, Node
+from torch_poc.iterator import policy, trainers
+from torch_poc.ops.slice import Shard
 from torch_poc.runtime.epochs import Epochs
 
 if TYPE_CHECKING:
@@ -18,10 +20,19 @@ class Base:
         self.epochs = Epochs(seeded_by)
         # Datasets that share an unseeded step share its seed: `take` and `skip` of one shuffle must agree.
         self._seeds = seeded_by or (self.epochs if node.draws_seed else None)
+        self._given_epoch = 0
+        self._sharded_here = False
+        """Whether a worker's own code has sharded it, so that it must not be split among the workers again."""
 
-    def _then(self, node: Node) -> "Dataset[Any]":
+    def _then(self, node: Node, seeded_by: Epochs | None = None) -> "Dataset[Any]":
         """The dataset for `node`, which is this one's node with steps added."""
-        return type(self)(node, self._seeds)  # type: ignore[return-value]
+        derived = type(self)(node, seeded_by or self._seeds)
+        if self.epochs.in_worker():  # A wrapper's `iter(self.ds.map(fn))` is split, and counts, as `iter(self.ds)`.
+            derived.epochs, derived._sharded_here = self.epochs, self._sharded_here or isinstance(node, Shard)
+        elif self._given_epoch:
+            derived._given_epoch = self._given_epoch
+            derived.epochs.set(self._given_epoch)
+        return derived  # type: ignore[return-value]
 
     def cardinality(self) -> int:
         """The number of elements, `tp.INFINITE` or `tp.UNKNOWN`. It reads nothing, and is never wrong."""
@@ -33,8 +44,14 @@ class Base:
         return self.node.spec()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the next pass's. Passes count on from there, so most loops need not call this."""
-        self.epochs.set(epoch=integer("set_epoch", "epoch", epoch, 0))
+        """Make `epoch` the next pass's, and the first of each dataset that is made from this one afterwards.
+
+        Passes count on from there, so most loops need not call this.
+        """
+        if policy.is_split(self.node):  # The last word that the parent has before Accelerate spawns workers.
+            trainers.refuse_second_split()
+        self._given_epoch = integer("set_epoch", "epoch", epoch, 0)
+        self.epochs.set(self._given_epoch)
 
     def __len__(self) -> int:
         if (count := self.cardinality()) < 0:

@@ -73,4 +73,5 @@ def node_of(step: str, dataset: Any) -> Node:
 def combined(node: Node, datasets: Sequence[Base]) -> "Dataset[Any]":
     """The dataset for a node with several inputs. It shares the root seed of the first that has drawn on one."""
     node.spec()  # Refuses inputs that do not go together.
-    return next((dataset for dataset in datasets if dataset._seeds), datasets[0])._then(node)
+    inherited = [dataset for dataset in datasets if dataset.epochs.in_worker()]
+    return (inherited or [dataset for dataset in datasets if dataset._seeds] or datasets)[0]._then(node)

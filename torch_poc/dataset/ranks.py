@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from torch_poc.core import checkpoint
 from torch_poc.core.errors import integer
 from torch_poc.dataset.base import Base
-from torch_poc.iterator import policy, trainers
 from torch_poc.ops.distribute import ByElement, Distribute, Replicate, Uneven, log
 from torch_poc.ops.lanes import ByFile, shared
 from torch_poc.runtime.epochs import Epochs
@@ -72,17 +71,11 @@ class Ranks(Base):
             return self._then(step)
         agreed = Epochs()
         agreed.set(seed=_agree(channel, step, self.epochs.seed()))
-        return type(self)(step, agreed)  # type: ignore[return-value]
+        return self._then(step, agreed)
 
     def replicate(self) -> "Dataset[Any]":
         """Say that every rank reads the whole stream, or that a framework splits it. It changes nothing else."""
         return self._then(Replicate(self.node))
-
-    def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the next pass's. Passes count on from there, so most loops need not call this."""
-        if policy.is_split(self.node):  # The last word that the parent has before Accelerate spawns workers.
-            trainers.refuse_second_split()
-        super().set_epoch(epoch)
 
 
 def _check_options(uneven: Any, by: Any, lanes: Any, mask_key: Any) -> None:
@@ -109,7 +102,7 @@ def _by_file(step: ByFile, lanes: int | None) -> ByFile:
 
 
 def _agree(channel: Channel, step: Distribute, seed: int) -> int:
-    """Rank 0's seed, if all ranks have built the same pipeline."""
+    """The seed of all ranks, if they have built the same pipeline."""
     lanes = getattr(step, "lanes", None)
     everyone = channel.gather([step.fingerprint, lanes, seed], "distribute")
     if odd := [rank for rank, theirs in enumerate(everyone) if theirs[:2] != everyone[0][:2]]:
@@ -120,7 +113,7 @@ def _agree(channel: Channel, step: Distribute, seed: int) -> int:
             f"distribute: the ranks have built different pipelines, or see different files: {found}. Each must "
             "describe the same global stream."
         )
-    return int(everyone[0][2])
+    return channel.common_seed(step.fingerprint, everyone[0][2])
 
 
 def gather_state(source: Any, group: Any = None) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""Equal steps for ranks that cannot know each other's counts: one flag a step, on the consumer's thread."""
+"""Equal steps for ranks that cannot know each other's counts: they exchange flags, on the consumer's thread."""
 
 from collections.abc import Callable
 
 from torch.utils.data import get_worker_info
 
 from torch_poc.core.block import EMPTY, Block
-from torch_poc.core.cursor import Cursor, Relay, State
+from torch_poc.core.cursor import Buffer, Cursor, Pacer, Relay, State
 from torch_poc.core.node import Node
 from torch_poc.ops.distribute import Distribute, log
 from torch_poc.ops.repeat import Repeat
@@ -31,10 +31,12 @@ def _no_channel(step: Distribute) -> RuntimeError:
 
 
 class Even(Relay):
-    """Gives one element at a time, once the ranks have agreed that there is another step.
+    """Gives only steps that the ranks have agreed on. Each says how many it has ready, so one flag serves many steps.
 
     The first step of an epoch needs no flag, so that one rank alone may peek at it.
     """
+
+    input: Buffer
 
     def __init__(
         self,
@@ -47,36 +49,39 @@ class Even(Relay):
     ) -> None:
         self.step, self.open_padding, self.fresh, self.ended = step, open_padding, fresh, False
         self.fingerprint, self.epoch, self.steps = where
+        self.agreed = self.steps
+        """The step at which the next flag is due. A pass keeps it, since one rank alone may have to open anew."""
         self.donor: int
         self.saved: State
         inner, self.donor, self.saved = state or (None, step.rank, None)
-        self.input = open_own(inner)
+        self.input, self.pacer = Buffer(open_own(inner)), Pacer()
         self.padding: Cursor | None = None
         """Reads the donor's part from its start, again and again. That is this rank's own, unless it is empty."""
-        self.last: State = None
-        """The position before an element that was read and left out."""
 
     def read(self, n: int) -> Block:
-        if self.ended:
-            return EMPTY
-        mark, block = self.state(), self.input.read(1)
-        fresh, self.fresh = self.fresh, False
-        if not (bool(block) or self._others_begin() if fresh else self._agree(bool(block))):
-            if block:
+        input = self.input
+        if not (input.left or self.ended):
+            input.hold(input.state(), self.pacer.read(input.input))
+        if self.steps == self.agreed and not self.ended:
+            first = self.fresh and not self.steps
+            more = int(bool(input.left) or self._others_begin()) if first else self._agree(input.left)
+            self.agreed, self.ended = self.agreed + more, not more
+            if self.ended and input.left:
                 message = "distribute: another rank has ended epoch %d after %d steps; rank %d leaves out its rest."
                 log.warning(message, self.epoch, self.steps, self.step.rank)
-            self.ended, self.last = True, mark
+        if self.ended:
             return EMPTY
-        self.steps += 1
-        return block or self._pad()
+        block = input.read(min(n, self.agreed - self.steps)) if input.left else self._pad()
+        self.steps += len(block)
+        return block
 
-    def _agree(self, has: bool) -> bool:
+    def _agree(self, ready: int) -> int:
         if (channel := channel_named(self.step._channel)) is None:
-            if not has:
+            if not ready:
                 raise _no_channel(self.step)
-            return True
-        everyone, anyone = channel.span(has, f"step {self.steps} of epoch {self.epoch}", self.fingerprint)
-        return bool(everyone if self.step.uneven == "drop" else anyone)
+            return ready
+        fewest, most = channel.span(ready, f"step {self.steps} of epoch {self.epoch}", self.fingerprint)
+        return fewest if self.step.uneven == "drop" else most
 
     def _others_begin(self) -> bool:
         found = bool(self._pad())
@@ -104,11 +109,11 @@ class Even(Relay):
 
     def skip(self, n: int) -> int:
         """Only a restore skips, over steps that were agreed on."""
-        own = self.input.skip(n) if n else 0
-        return own + sum(len(self._pad()) for _ in range(n - own) if self.step.uneven == "pad")
+        own = self.input.skip(n)
+        return own + sum(len(self._pad()) for _ in range(n - own))
 
     def state(self) -> State:
-        return self.last or (self.input.state(), self.donor, self.padding.state() if self.padding else self.saved)
+        return self.input.state(), self.donor, self.padding.state() if self.padding else self.saved
 
     def close(self) -> None:
         self._rewind()

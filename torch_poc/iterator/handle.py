@@ -76,6 +76,9 @@ class Iterator(Generic[T]):
         self._refusal: Exception | None = None
         """Why the factory gave no dataset."""
         self._bound: tuple[Dataset[Any], Plan] | None = None
+        self._many = False
+        """Whether several ranks read the dataset."""
+        self._share = (0, 1)
         self._pools: dict[Node, ProcessPool] | None = None
         """Pools that are started, and wait for their pass."""
         self._pass: Pass | None = None
@@ -117,11 +120,15 @@ class Iterator(Generic[T]):
         self._bind(dataset, Plan(dataset.node, dataset.node))
 
     def _bind(self, dataset: "Dataset[T]", plan: Plan) -> None:
-        policy.check(dataset.node)
+        enclosing = policy.enclosing_step()
+        nested, split = enclosing is not None, policy.workers_may_split(enclosing) and not dataset._sharded_here
+        policy.check(dataset.node, nested)
         pools = plan.start_pools()  # Here, on the caller's thread, before this iterator has threads.
         with self._lock:
             self._unbind()
             self._bound, self._pools = (dataset, plan), pools
+            self._many = policy.has_many_ranks(dataset.node, nested)
+            self._share = dataset.epochs.share_of_stream() if split else (0, 1)
             if dataset.epochs.in_worker():  # A worker that is given no task must still count the pass.
                 self._position = self._start(take=True)
 
@@ -223,7 +230,7 @@ class Iterator(Generic[T]):
         with self._lock:
             dataset, _ = self._binding()
             position = resume.position_in(dataset.node, state, changed)
-            if tuple(position.share) != (share := dataset.epochs.share_of_stream()):
+            if tuple(position.share) != (share := self._share):
                 raise CheckpointError(
                     f"the checkpoint was saved by worker {position.share[0]} of {position.share[1]}, and this is "
                     f"worker {share[0]} of {share[1]}. Keep num_workers, or use tp.DataLoader, which resumes with any."
@@ -231,7 +238,7 @@ class Iterator(Generic[T]):
             restored = self._open(position)
             self._stop(position)
             self._pass = restored
-            dataset.epochs.set(position.epoch + (not policy.has_many_ranks(dataset.node)), position.seed)
+            dataset.epochs.set(position.epoch + (not self._many), position.seed)
 
     def reset(self) -> None:
         """Start the same pass again: the same epoch, in the same order."""
@@ -280,17 +287,17 @@ class Iterator(Generic[T]):
 
     def _start(self, take: bool) -> Position:
         dataset = self._binding()[0]
-        epochs, many = dataset.epochs, policy.has_many_ranks(dataset.node)
+        epochs, many = dataset.epochs, self._many
         seed, epoch = epochs.seed(), epochs.take(counts=not many) if take else epochs.peek()
         if take and many:
             policy.check_starts(dataset.node, epoch, epochs.starts())
-        return Position(seed, epoch, share=epochs.share_of_stream())
+        return Position(seed, epoch, share=self._share)
 
     def _open(self, position: Position) -> Pass:
         dataset, plan = self._binding()
         pools, self._pools = self._pools, None
         running = Pass(plan, plan.start_pools() if pools is None else pools, position)
-        if policy.has_many_ranks(dataset.node):  # Only a finished pass counts, so that a peek changes nothing.
+        if self._many:  # Only a finished pass counts, so that a peek changes nothing.
             length = dataset.cardinality() if position.share[1] == 1 else UNKNOWN
             running.when_finished(partial(dataset.epochs.finish, position.epoch), length)
         return running

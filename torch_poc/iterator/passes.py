@@ -8,7 +8,7 @@ from torch_poc.core.block import EMPTY, Objects
 from torch_poc.core.checkpoint import Position
 from torch_poc.core.cursor import Buffer, Pacer, State, ahead
 from torch_poc.core.node import UNKNOWN, Node
-from torch_poc.iterator.even import check_flags
+from torch_poc.iterator.even import Even, check_flags
 from torch_poc.iterator.plan import Plan
 from torch_poc.runtime.pool import ProcessPool
 from torch_poc.runtime.shared import on_release
@@ -29,6 +29,8 @@ class Pass:
         except BaseException:
             plan.stop_pools(pools)
             raise
+        if isinstance(even := self._buffer.input, Even):
+            even.agreed = max(even.agreed, start.agreed)
         self.close = on_release(self, _close, self._buffer, plan, pools, at_exit=True)
         self.ended = False
         self._pacer = Pacer()
@@ -53,6 +55,7 @@ class Pass:
         return self.start._replace(
             state=ahead(mark, taken),
             received=count + taken,
+            agreed=getattr(self._buffer.input, "agreed", 0),
             witnesses=run.witnesses.copy(),
             mixtures=run.mixtures.copy(),
             ignored=run.ignored,

@@ -1,7 +1,9 @@
 """Whether a pipeline says soundly how ranks share it, and what the steps after `distribute` allow."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 from torch_poc.core.node import INFINITE, Node, Step
@@ -15,6 +17,8 @@ from torch_poc.ops.scan import Scan
 from torch_poc.ops.slice import Shard, Take
 from torch_poc.ops.window import Window
 from torch_poc.runtime.ranks import launched
+
+_STEPS = tuple(f"{__name__.partition('.')[0]}.{place}." for place in ("core", "ops"))
 
 
 def chain(node: Node) -> list[Node]:
@@ -62,8 +66,25 @@ def private_step(node: Node) -> Node | None:
     return next((later for later in tail(node) if not (later.neutral or isinstance(later, portable))), None)
 
 
-def has_many_ranks(node: Node) -> bool:
-    return launched()[1] > 1 or ((step := distribution(node)) is not None and step.world_size > 1)
+def enclosing_step() -> FrameType | None:
+    """Where a step of another pipeline, in this process, has called the function that is opening a pass."""
+    frame = inspect.currentframe()
+    while (frame := frame and frame.f_back) and frame.f_code.co_name != "_worker_loop":  # Beyond lies the parent's.
+        if frame.f_globals.get("__name__", "").startswith(_STEPS):
+            return frame
+    return None
+
+
+def workers_may_split(enclosing: FrameType | None) -> bool:
+    """A pass inside another is whole, unless it is the very source of one that the workers do not split."""
+    if enclosing is None:
+        return True
+    cursor = enclosing.f_locals.get("self")
+    return not getattr(cursor, "in_workers", True) and not cursor.ctx.key  # type: ignore[union-attr]
+
+
+def has_many_ranks(node: Node, nested: bool) -> bool:
+    return (launched()[1] > 1 and not nested) or ((step := distribution(node)) is not None and step.world_size > 1)
 
 
 def is_split(node: Node) -> bool:
@@ -80,10 +101,10 @@ def names_policy(node: Node) -> bool:
     )
 
 
-def check(node: Node) -> None:
+def check(node: Node, nested: bool) -> None:
     """Refuse a pipeline whose ranks would lose or repeat samples."""
     process, step = launched(), distribution(node)
-    if process[1] > 1 and not names_policy(node):
+    if process[1] > 1 and not (nested or names_policy(node)):
         raise ValueError(
             f"this is one of {process[1]} ranks, and the pipeline does not say how they share it. End it with "
             'distribute(uneven="drop") to give each rank its part, shard(n, i) to cut it yourself, or replicate() if '

@@ -1,6 +1,7 @@
 """Notices the trainer that is calling. None of them tells a dataset what it does with the stream."""
 
 import inspect
+import math
 import weakref
 from typing import Any
 
@@ -24,7 +25,8 @@ def caller(package: str, *classes: str) -> Any:
 def refuse_second_split() -> None:
     """For a pipeline that is already cut down to this rank's part."""
     loaders = "DataLoaderDispatcher", "IterableDatasetShard", "SkipDataLoader"
-    found = caller("accelerate", *loaders) or getattr(get_worker_info(), "dataset", None)
+    found = caller("accelerate", *loaders)
+    found = getattr(get_worker_info(), "dataset", None) if found is None else found
     if (name := type(found).__name__) == "SkipDataLoader":
         raise RuntimeError(
             "skip_first_batches has put a loader of its own in this pipeline's place, which replays the stream and "
@@ -64,17 +66,39 @@ class Lightning:
     def is_saving() -> bool:
         return caller("lightning", "_CheckpointConnector") is not None
 
-    @staticmethod
-    def resume_at(count: int) -> None:
-        """Its own count of batches would end the epoch early after the world size or the batch size has changed."""
-        if count == 0 and (loop := caller("lightning", "_FitLoop")) is not None:
-            loop.epoch_loop.batch_progress.current.reset()
+    def _fit_loop(self) -> Any:
+        """None unless the loader gives the training data."""
+        loop = caller("lightning", "_FitLoop")
+        return loop if loop is not None and loop._data_fetcher is self._fetcher() else None
+
+    @property
+    def epoch(self) -> int:
+        return 0 if (loop := self._fit_loop()) is None else int(loop.epoch_progress.current.processed)
+
+    def withheld_state(self, loader: Any) -> Any:
+        """From a checkpoint at the end of an epoch it loads no loader's state, and so would lose its seed and epoch."""
+        if (loop := self._fit_loop()) is None or not loop.is_resuming:
+            return None
+        stateful = [other for other in loop._combined_loader.flattened if hasattr(other, "load_state_dict")]
+        pairs = zip(stateful, loop._combined_loader_states_to_load, strict=False)
+        return next((state for other, state in pairs if other is loader), None)
+
+    def resume_at(self, count: int) -> None:
+        """Make its own count of batches fit a loader that goes on after `count` of this world's."""
+        if count or (loop := self._fit_loop()) is None:
+            return
+        progress = loop.epoch_loop.batch_progress
+        if not progress.is_last_batch:  # Or it would end the epoch early, now that the batches are others.
+            progress.current.increment_by(-progress.current.ready)
+        elif progress.total.completed < progress.total.processed:
+            # It goes on to the next epoch, but leaves that empty unless its count has reached the new length.
+            progress.current.completed = math.inf
 
 
 def keeps_loader(loader: Any, split: bool) -> bool:
     """The answer to Accelerate's question whether `loader` is prepared, without which it builds one of its own."""
     if (accelerator := caller("accelerate", "Accelerator")) is None:
-        return False
+        raise AttributeError("_is_accelerate_prepared")
     if accelerator.num_processes > 1 and not split:
         raise RuntimeError(
             "accelerator.prepare would replace this tp.DataLoader with a loader of its own, in order to split the "

@@ -1,6 +1,7 @@
 """A drop-in for torch's DataLoader, on the engine's pool, staging and transfer."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -130,7 +131,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         else:
             raise ValueError(f"load_state_dict: changed={changed!r} is for a tp.Dataset with named sources.")
 
-    @property
+    @cached_property
     def _is_accelerate_prepared(self) -> bool:
         if isinstance(self.dataset, Dataset):
             return trainers.keeps_loader(self, policy.is_split(self.dataset.node))

@@ -21,6 +21,7 @@ from torch_poc.loader.delivery import can_pin
 from torch_poc.loader.steps import Pin, TorchStacking
 from torch_poc.loader.workers import Setup
 from torch_poc.ops.pooled import Pooled
+from torch_poc.runtime.epochs import Epochs
 from torch_poc.runtime.staging import Owner
 
 if TYPE_CHECKING:
@@ -41,8 +42,8 @@ class PipelineEpochs:
 
     def start(self, loader: "DataLoader[Any]") -> Iterator[Any]:
         dataset, lightning = _pipeline(loader), trainers.Lightning.calling()
-        if lightning is not None and self.latest is not None and self.latest.epoch is not None:
-            dataset.epochs.finish(self.latest.epoch)  # It may cut each epoch short, but does so on all ranks.
+        if lightning is not None:
+            self._follow(lightning, loader, dataset.epochs)
         if self.plan is None or not loader.persistent_workers:
             self.plan = Plan(dataset.node, self.owner, _workers(loader, dataset))
         iterator = _LoaderIterator()
@@ -58,6 +59,13 @@ class PipelineEpochs:
         iterator.latest = self.latest = latest
         self.iterators.add(iterator)
         return iterator
+
+    def _follow(self, lightning: trainers.Lightning, loader: "DataLoader[Any]", epochs: Epochs) -> None:
+        if self.latest is None:  # It may build a new loader for each epoch.
+            self.saved = self.saved or lightning.withheld_state(loader)
+            epochs.set(max(epochs.peek(), lightning.epoch))
+        elif self.latest.epoch is not None:  # It may cut each epoch short, but does so on all ranks.
+            epochs.finish(self.latest.epoch)
 
     def state_dict(self, loader: "DataLoader[Any]") -> dict[str, Any]:
         latest = self.latest

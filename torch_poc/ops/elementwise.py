@@ -76,7 +76,7 @@ def call_each(step: Node, block: Block, loaded: Objects, seen: int, fn: Any, the
 
 def watching(ctx: Context, step: Node, fn: object | None) -> AbstractContextManager[Any]:
     """Surrounds the calls to a function that decides the stream; see `generators.forbidden`."""
-    return generators.forbidden(ctx, step, fn) if fn is not None and generators.must_check(ctx, fn) else _UNWATCHED
+    return generators.forbidden(ctx, step) if fn is not None and generators.must_check(ctx, step, fn) else _UNWATCHED
 
 
 def checker(step: str, output_spec: Any) -> Callable[[Any], Any] | None:
@@ -142,19 +142,17 @@ class _ElementwiseCursor(Relay):
 
     def read(self, n: int) -> Block:
         step, fn = self.step, self.step.user_function
-        watch = self.ctx.decides and fn is not None and generators.must_check(self.ctx, fn)
+        watch = self.ctx.decides and fn is not None and generators.must_check(self.ctx, step, fn)
         block = self.input.read(n if step._lazy and not watch else min(n, self.pacer.size, MOST_CALLS))
         if not block:
             return block
         pending = step.pending(self.seed, block, self.selection.indices(self.count, len(block)))
         self.count += len(block)
-        if watch:
-            with generators.forbidden(self.ctx, step, fn):
-                return pending.load()
-        if step._lazy:
+        if step._lazy and not watch:
             return pending
         start = perf_counter()
-        done = pending.load()
+        with generators.forbidden(self.ctx, step) if watch else _UNWATCHED:
+            done = pending.load()
         self.pacer.note(len(done), perf_counter() - start, max(done.nbytes, block.loaded_nbytes))
         return done
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 
 from torch_poc.core.context import Context
 from torch_poc.core.node import Node
+
+_FIRST_BLOCKS, _LONGEST_GAP = 16, 256
 
 
 def get_states() -> tuple[Any, ...]:
@@ -41,22 +44,31 @@ def preserved() -> Iterator[None]:
         set_states(states)
 
 
-def must_check(ctx: Context, fn: object) -> bool:
-    """Whether `fn` decides a stream that several processes must agree on, and has not been watched yet."""
-    return ctx.run.replicated and getattr(fn, "__code__", type(fn)) not in ctx.run.checked
+def must_check(ctx: Context, node: Node, fn: object) -> bool:
+    """Whether to watch the next block of calls to `fn`, which decides the stream. Ask once for each block.
+
+    Only a stream that several processes must agree on is watched: its first blocks, and then ever fewer.
+    """
+    if not ctx.run.replicated:
+        return False
+    while isinstance(fn, partial):
+        fn = fn.func
+    inner = any(number >= 0 for number in ctx.key)  # The steps of inner datasets are new for each file.
+    key = node.name, getattr(fn, "__code__", type(fn)), None if inner else (node.fingerprint, ctx.branch)
+    count = ctx.run.checked[key] = ctx.run.checked.get(key, 0) + 1
+    return count <= _FIRST_BLOCKS or count % min(1 << count.bit_length() - 2, _LONGEST_GAP) == 0
 
 
 @contextmanager
-def forbidden(ctx: Context, node: Node, fn: object) -> Iterator[None]:
-    """Refuse the pipeline if the calls to `fn` in this block draw from a global generator."""
+def forbidden(ctx: Context, node: Node) -> Iterator[None]:
+    """Refuse the pipeline if the calls to `node`'s function in this block draw from a global generator."""
     turn, before = ctx.run.turn, get_states()
     yield
     if get_states() != before:
         if ctx.background and not (turn % 2 and turn == ctx.run.turn):
-            return  # The training loop ran meanwhile, and the draws may be its own. Watch the next block.
+            return  # The training loop ran meanwhile, and the draws may be its own.
         raise RuntimeError(
             f"{node.label()}: the function draws from a global random generator, at or before a step that selects "
             "elements by value. Each worker or rank would compute another stream, and samples would be lost or "
             "repeated. Draw in random_map(fn, seed), which is keyed by position."
         )
-    ctx.run.checked.add(getattr(fn, "__code__", type(fn)))

@@ -6,6 +6,7 @@ import os
 import threading
 import uuid
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class Channel:
         store = dist.PrefixStore("torch_poc", group.get_group_store())  # type: ignore[attr-defined]
         self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
         self._lock = threading.RLock()
+        self._calls: Counter[str] = Counter()
 
     def span(self, value: int, what: str, key: object = None) -> tuple[int, int]:
         """The least and the greatest of the ranks' values. All must be doing `what`, with equal keys."""
@@ -60,6 +62,17 @@ class Channel:
             everyone = [torch.empty_like(own) for _ in range(self.size)]
             self._gloo.allgather([everyone], [own]).wait()
         return [json.loads(part.numpy().tobytes()) for part in everyone]
+
+    def common_seed(self, fingerprint: str, seed: int) -> int:
+        """One seed for every group that distributes this pipeline, so that tensor-parallel peers see the same data.
+
+        The first group to come sets it. No collective could: ranks outside these groups need not read data at all.
+        """
+        self._calls[fingerprint] += 1
+        if self.size == dist.get_world_size():
+            return seed
+        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        return int(store.compare_set(f"torch_poc/seed/{fingerprint}/{self._calls[fingerprint]}", "", str(seed)))
 
 
 _by_group: "weakref.WeakKeyDictionary[Any, Channel]" = weakref.WeakKeyDictionary()
