@@ -20,7 +20,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
-from harness import header, rate, report
+from harness import header, rate, report, show
+from isal import igzip
 
 import torch_poc as tp
 
@@ -31,6 +32,7 @@ else:
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 CYCLE, BLOCK = 8, 4
+UNSHUFFLED = "datasets, unshuffled"
 
 
 class Shape(NamedTuple):
@@ -112,7 +114,7 @@ class Passes:
 
 
 def hugging_face(paths: list[str], kind: str, shape: Shape) -> dict[str, Iterable[Any]]:
-    """It is also timed with no shuffle at all, which is less work than the job."""
+    """It is also timed with no shuffle at all, which is less work than the job, and so is shown but sets no ratio."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -121,18 +123,15 @@ def hugging_face(paths: list[str], kind: str, shape: Shape) -> dict[str, Iterabl
     builder = {"jsonl": "json", "txt": "text"}.get(kind, kind)
     ds = datasets.load_dataset(builder, data_files=paths, split="train", streaming=True)
     shuffled = ds.shuffle(seed=0, buffer_size=shape.buffer)
-    return {
-        "datasets": Passes(lambda: shuffled.iter(shape.batch)),
-        "datasets, unshuffled": Passes(lambda: ds.iter(shape.batch)),
-    }
+    return {"datasets": Passes(lambda: shuffled.iter(shape.batch)), UNSHUFFLED: Passes(lambda: ds.iter(shape.batch))}
 
 
 def tf_data(paths: list[str], form: str, shape: Shape) -> dict[str, Iterable[Any]]:
-    import tensorflow as tf
-
     kind, _, codec = form.partition(".")
     if kind not in ("txt", "csv") or codec == "zst":
         return {}
+    import tensorflow as tf
+
     compression, auto = codec and "GZIP", tf.data.AUTOTUNE
     types = [tf.int64, tf.string, tf.float64] if shape.size else [tf.float64] * 20 + [tf.int64] * 20
     defaults = [tf.constant([], dtype) for dtype in types]
@@ -159,7 +158,7 @@ def bare(paths: list[str], form: str) -> Callable[[], None] | None:
 
     def decompress() -> None:
         for path in paths:
-            with (gzip if codec == "gz" else zstd).open(path) as file:
+            with (igzip if codec == "gz" else zstd).open(path) as file:
                 while file.read(1 << 20):
                     pass
 
@@ -184,21 +183,23 @@ def timed(batches: Iterable[Any], total: int, repeats: int) -> float:
     return rate(total, run, repeats)
 
 
-def run(job: str, folder: Path, with_peers: bool) -> None:
+def run(job: str, folder: Path, with_peers: bool, repeats: int) -> None:
     form, _, name = job.partition(":")
     kind, shape = form.partition(".")[0], SHAPES[name]
     paths = write(folder / f"{form}-{name}", form, shape)
-    total, title = shape.files * shape.rows, f"{form}, {shape.about}"
-    speed = timed(ours(paths, kind, shape), total, 3)
+    total, notes = shape.files * shape.rows, []
+    speed = timed(ours(paths, kind, shape), total, max(repeats, 3))
     if (alone := bare(paths, form)) is not None:
-        title += f" ({speed / rate(total, alone, 1):.0%} of the bare library)"
+        notes.append(f"{speed / rate(total, alone, repeats):.0%} of the bare library")
     peers = {"no peer": speed}
     if with_peers:
-        peers = {name: timed(ds, total, 1) for name, ds in tf_data(paths, form, shape).items()}
-        some = paths[: 500 if shape.files > 500 else 4]  # `datasets` is slow, at a steady rate.
+        peers = {name: timed(ds, total, repeats) for name, ds in tf_data(paths, form, shape).items()}
+        some = paths[: 200 if shape.files > 200 else 4]  # `datasets` is slow, at a steady rate.
         for name, ds in hugging_face(some, kind, shape).items():
-            peers[name] = timed(ds, len(some) * shape.rows, 1)
-    report(title, speed, peers)
+            peers[name] = timed(ds, len(some) * shape.rows, repeats)
+    if unshuffled := peers.pop(UNSHUFFLED, None):
+        notes.append(f"{UNSHUFFLED}: {show(unshuffled)}")
+    report(f"{form}, {shape.about}" + f" ({'; '.join(notes)})" * bool(notes), speed, peers)
 
 
 if __name__ == "__main__":
@@ -206,9 +207,10 @@ if __name__ == "__main__":
     parser.add_argument("jobs", nargs="*", default=JOBS)
     parser.add_argument("--ours", action="store_true", help="leave the peers out")
     parser.add_argument("--data", type=Path, help="a folder that keeps the generated files between runs")
+    parser.add_argument("--repeats", type=int, default=3, help="timed passes, after one to warm up")
     arguments = parser.parse_args()
     header()
     for wanted in arguments.jobs:
         for job in [wanted] if ":" in wanted else [job for job in JOBS if job.startswith(f"{wanted}:")]:
             with tempfile.TemporaryDirectory() as scratch:
-                run(job, arguments.data or Path(scratch), not arguments.ours)
+                run(job, arguments.data or Path(scratch), not arguments.ours, arguments.repeats)

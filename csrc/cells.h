@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bitset>
 #include <charconv>
 #include <cstdint>
 #include <string_view>
@@ -24,8 +25,8 @@ inline bool is_listed(string_view words, string_view cell) {  // `words` has a l
 }
 
 inline int64_t look_of_number(string_view cell) {
-  cell.remove_prefix(std::min(cell.find_first_not_of(" \t"), cell.size()));
-  cell = cell.substr(0, cell.find_last_not_of(" \t") + 1);
+  while (!cell.empty() && (cell.front() == ' ' || cell.front() == '\t')) cell.remove_prefix(1);
+  while (!cell.empty() && (cell.back() == ' ' || cell.back() == '\t')) cell.remove_suffix(1);
   size_t at = 0;
   const auto take = [&](char a, char b) { return at < cell.size() && (cell[at] == a || cell[at] == b) && ++at; };
   const auto digits = [&] {
@@ -48,9 +49,10 @@ inline int64_t look_of_number(string_view cell) {
   return at == cell.size() ? look : kText;
 }
 
-inline int64_t look_of(string_view cell, string_view nulls) {
+// `starts` has the first byte of each of `nulls`.
+inline int64_t look_of(string_view cell, string_view nulls, const std::bitset<256>& starts) {
   if (cell.empty()) return kEmpty;
-  if (is_listed(nulls, cell)) return kNull;
+  if (starts[static_cast<uint8_t>(cell[0])] && is_listed(nulls, cell)) return kNull;
   const int64_t look = look_of_number(cell);
   cell.remove_prefix(cell[0] == ' ');
   return look == kText && is_listed("\ntrue\nTrue\nTRUE\nfalse\nFalse\nFALSE\n", cell) ? kBool : look;
@@ -61,6 +63,10 @@ inline int64_t look_of(string_view cell, string_view nulls) {
 inline void survey(string_view text, const int64_t* rows, int64_t size, int64_t delimiter, int64_t quote,
                    string_view nulls, int64_t* counts, int64_t* looks, size_t width) {
   std::vector<string_view> cells;
+  std::bitset<256> starts;
+  for (size_t i = 1; i < nulls.size(); ++i) {
+    if (nulls[i - 1] == '\n') starts.set(static_cast<uint8_t>(nulls[i]));
+  }
   int64_t* count = counts;
   for (const int64_t* row = rows; row < rows + 3 * size; row += 3, ++count) {
     const string_view line = text.substr(row[0], row[1] - row[0]);
@@ -78,7 +84,7 @@ inline void survey(string_view text, const int64_t* rows, int64_t size, int64_t 
     }
     if (row[2] != 0 || static_cast<size_t>(*count) != width) continue;
     for (size_t i = 0; i < width; ++i) {
-      const int64_t seen = look_of(cells[i], nulls);
+      const int64_t seen = look_of(cells[i], nulls, starts);
       looks[3 * i] |= seen;
       looks[3 * i + 1] += (seen & (kInteger | kPoint | kComma | kFloat)) != 0;
       looks[3 * i + 2] += seen == kText;

@@ -80,7 +80,8 @@ void gather_spans(Tensor out, Tensor from) {
   char* to = static_cast<char*>(out.data_ptr());
   torch::stable::parallel_for(0, spans.count, spans.grain(kCopyGrain), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      if (i + 8 < end) __builtin_prefetch(spans[i + 8].data());
+      const Bytes later = spans[std::min(i + 8, end - 1)].substr(0, 1024);
+      for (size_t at = 0; at < later.size(); at += 64) __builtin_prefetch(later.data() + at);
       std::copy_n(spans[i].data(), spans[i].size(), to + starts[i]);
     }
   });

@@ -223,6 +223,50 @@ def test_bad_json_fails_alone(save):
     assert [batch.tolist() for batch in iterator] == [[1, 5]] and iterator.ignored == 5
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['{"a":', '{"a": 1}}{"a": 2}'],
+        ['{"a": [{}', ',{}]}{"a": 2}'],
+        ['{"a": [{}', '{}]}{"a": 2}'],
+        ['{"a": "}', '{"}{"a": 2}'],
+        ['{"a": 1}{"a": 2}', '{"a": 1} {"a": 2}'],
+    ],
+)
+def test_lines_that_are_json_only_together_fail(save, lines):
+    good = ['{"a": 0}'] * 31
+    rows = tp.read_jsonl(save("\n".join([*good, *good, good[0], *lines, *good[1:], good[0]])))
+    assert outcomes(iter(rows)) == [{"a": 0}] * 63 + [BAD, BAD] + [{"a": 0}] * 31
+    assert [batch == BAD for batch in outcomes(iter(rows.batch(32)))] == [False, True, True]
+
+
+ODD_ROWS = [
+    *['{"b": "x", "a": 1}', '{"a": 1, "b": "x", "c": 2}', '{"a": 1}', "{}", "null", "[1]", ' {"a": 1, "b": "x"} '],
+    *['{"a": 1, "b": "x", "a": 2}', '{"\\u0061": 1, "b": "\\ud83d"}', '{"f0": 1, "f1": "x"}', '{"a\\"": 1, "": 2}'],
+    *[f'{{"a": {a}, "b": "é\\n"}}' for a in ("NaN", "1.5", "true", "null", '"1"', "[1]", '{"c": 1}', 2**63, 2**70)],
+]
+
+
+@pytest.mark.parametrize("odd", ODD_ROWS)
+@pytest.mark.parametrize("places", [[160], [170], range(160, 176), range(400)])
+def test_a_batch_is_that_of_its_rows(save, odd, places):
+    lines = [odd if i in places else json.dumps({"a": i, "b": "x" * i}) for i in range(400)]
+    expected = outcomes(iter(tp.from_sequence(list(map(json.loads, lines))).batch(16)))
+    found = outcomes(iter(tp.read_jsonl(save("\n".join(lines))).batch(16)))
+    assert same(found, expected) and repr(found) == repr(expected)  # The text shows the order of the keys.
+
+
+def test_large_blocks_with_bad_rows(form, save):
+    read, content, element = form
+    data = content(range(200_000)).replace(b"150001", b"\xff").replace(b"199999", b"\xff")
+    *before, last = outcomes(iter(read(path := save(data))))
+    assert last == before[150_001] == BAD and "record 150001 " in first_error(read(path))
+    assert before[:150_001] + before[150_002:] == [element(i) for i in range(199_999) if i != 150_001]
+    expected = outcomes(iter(tp.range(200_000).map(element).batch(1000)))
+    expected[150] = expected[199] = BAD
+    assert same(outcomes(iter(read(path).batch(1000))), expected)
+
+
 def test_nesting_has_a_limit(save):
     wide, quoted = json.dumps([[1]] * 500), json.dumps('\\"' + "[" * 500)
     path = save("\n".join(["[" * 100 + "]" * 100, "[" * 101 + "]" * 101, wide, quoted, '{"a":' * 10**6]))

@@ -9,7 +9,7 @@ from torch_poc.dataset import Dataset
 from torch_poc.formats.columns import arrow
 from torch_poc.formats.csv import ReadCsv
 from torch_poc.formats.csv_head import NULLS, TYPES, Options
-from torch_poc.formats.jsonl import ReadJsonl, json_parser
+from torch_poc.formats.jsonl import ReadJsonl, msgspec
 from torch_poc.formats.lines import ReadLines
 from torch_poc.formats.parquet import ReadParquet
 from torch_poc.storage import PathLike
@@ -55,7 +55,7 @@ def read_jsonl(
     Args:
         max_depth: Arrays and objects that nest deeper are an error. The other arguments are those of `read_lines`.
     """
-    json_parser()
+    msgspec()
     text, depth = _text("read_jsonl", encoding, max_record_bytes), integer("read_jsonl", "max_depth", max_depth, 1)
     return Dataset(ReadJsonl.of(path, storage_options, compression, max_depth=depth, **text))
 

@@ -110,8 +110,10 @@ class Tabular(Block):
         raise NotImplementedError
 
     def _columns(self) -> tuple[list[str], list[Any]]:
-        table = self.table()
-        return table.column_names, [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+        table, text = self.table(), arrow().large_string()  # Text becomes objects, and so need not be copied whole.
+        return table.column_names, [
+            c.chunk(0) if c.num_chunks == 1 else c if c.type == text else c.combine_chunks() for c in table.columns
+        ]
 
     def load(self, allocate: Allocator = heap) -> Objects:
         if not self:

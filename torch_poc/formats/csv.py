@@ -1,21 +1,31 @@
 """read_csv: rows of delimited text. Arrow parses them when they are loaded or batched, many at a time."""
 
+import os
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from torch_poc.core.block import Indices
 from torch_poc.formats import csv_head
 from torch_poc.formats.columns import Tabular, arrow
 from torch_poc.formats.csv_head import Layout, Options
 from torch_poc.formats.records import SIZE, gather
 from torch_poc.formats.text import BAD_ENCODING, Framing, MakeBlock, TextReader, TextRecords, Window
+from torch_poc.runtime.threads import ThreadPool
 
 _LARGEST_READ = 1 << 30
+_THREAD_BYTES = 1 << 18
+"""The least text that is worth a thread."""
+
+
+@cache
+def _threads(pid: int) -> ThreadPool:
+    return ThreadPool(os.cpu_count() or 1)
 
 
 @lru_cache(maxsize=256)
@@ -50,10 +60,17 @@ class CsvRows(Tabular, TextRecords):
         return self.layout
 
     def table(self) -> Any:
+        if (count := min(torch.get_num_threads(), self.nbytes // _THREAD_BYTES, len(self))) < 2:
+            return self._parsed(self.rows)
+        parts = np.array_split(self.rows, count)
+        futures = [_threads(os.getpid()).submit(partial(self._parsed, rows)) for rows in parts]
+        return arrow().concat_tables([future.result() for future in futures])
+
+    def _parsed(self, rows: Indices) -> Any:
         layout, pa = self.layout, arrow()
-        data = np.empty(1 + self.rows[:, SIZE].sum(), np.uint8)
+        data = np.empty(1 + rows[:, SIZE].sum(), np.uint8)
         data[0] = ord("\n")  # Or Arrow would take a first row's U+FEFF for a byte-order mark.
-        gather(self.rows, torch.from_numpy(data[1:]))
+        gather(rows, torch.from_numpy(data[1:]))
         columns = arrow("csv").read_csv(pa.py_buffer(data), *_arrow_options(layout)).columns[: len(layout.wanted)]
         if layout.spaced:
             trim = arrow("compute").utf8_ltrim

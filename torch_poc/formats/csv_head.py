@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -151,20 +151,20 @@ def _first_rows(window: Window, name: str, options: Options, limit: int) -> _Rea
             at = line.end()
         if hint := _EXCEL_HINT.match(head.data, at):
             at, delimiter = hint.end(), delimiter or hint[1].decode()
-        reading_with = cache(partial(_Reading, head, min(at, len(head)), final, options, limit))
+        reading_with = partial(_Reading, head, min(at, len(head)), final, options, limit)
         reading = reading_with(delimiter or ",")
         if len(reading.rows) >= _FEWEST_ROWS or final or len(head) < size or size > limit + HEAD_BYTES:
             break
         size *= 2
     if not reading.widths and not final:
         raise window.fault or ValueError(f"no row starts within max_record_bytes={limit} of the file's start.")
-    return reading if delimiter or not reading.widths else _likeliest(reading_with, name)
+    return reading if delimiter or not reading.widths else _likeliest(reading, reading_with, name)
 
 
-def _likeliest(reading_with: Callable[[str], _Reading], name: str) -> _Reading:
+def _likeliest(commas: _Reading, reading_with: Callable[[str], _Reading], name: str) -> _Reading:
     """The reading in which the first row has several fields, and as many as most rows have."""
-    first = reading_with(",").first_row()
-    seen = [reading_with(delimiter) for delimiter in "\t,;|" if delimiter.encode() in first]
+    first = commas.first_row()
+    seen = [commas if mark == "," else reading_with(mark) for mark in "\t,;|" if ord(mark) in first]
     fitting = [reading for reading in seen if reading.width == reading.usual > 1]
     if [reading.delimiter for reading in fitting][:2] == [",", ";"]:
         raise ValueError("both ',' and ';' divide the rows evenly. Pass delimiter=.")

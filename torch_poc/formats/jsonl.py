@@ -1,28 +1,78 @@
 """read_jsonl: one JSON value a line."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from itertools import chain, pairwise
 from typing import Any
 
-from torch_poc.core.block import Objects
-from torch_poc.core.collate import Allocator, heap
+import numpy as np
+
+from torch_poc.core.block import Indices
+from torch_poc.core.collate import Allocator, collate
 from torch_poc.core.errors import Failure
-from torch_poc.formats.text import BAD_ENCODING, Framing, MakeBlock, TextReader, TextRecords, Window
+from torch_poc.formats.records import SIZE, gather
+from torch_poc.formats.text import BAD_ENCODING, Framing, MakeBlock, ParsedLines, TextReader, Window
 from torch_poc.storage import require
+
+_FEWEST_ROWS, _LONGEST_ROW = 16, 2048
+"""A smaller batch, or one of longer rows, gains nothing by doing without a dict for each row."""
 
 
 @cache
-def json_parser() -> Callable[[bytes], Any]:
-    return require("msgspec.json", "tables", "reading JSON Lines").Decoder().decode  # type: ignore[no-any-return]
+def msgspec() -> Any:
+    return require("msgspec", "tables", "reading JSON Lines")
 
 
-class JsonLines(TextRecords):
+@lru_cache(maxsize=64)
+def _decoder(keys: tuple[str, ...] = ()) -> Any:
+    """For any value; or for objects with just these keys, as structs, which cost less than dicts."""
+    names = {f"f{i}": key for i, key in enumerate(keys)}
+    kind = msgspec().defstruct("Row", names, rename=names, forbid_unknown_fields=True, gc=False) if keys else Any
+    return msgspec().json.Decoder(kind)
+
+
+class JsonLines(ParsedLines):
+    """Each record ends with one byte of line break."""
+
     step = "read_jsonl"
 
-    def load(self, allocate: Allocator = heap) -> Objects:
-        return self.parsed(json_parser(), self._leniently)
+    def together(self, data: np.ndarray, sizes: Indices, keys: tuple[str, ...] = ()) -> list[Any]:
+        # msgspec lets a value span lines. None can where a line that ends with a bracket meets one that starts with
+        # a bracket. Each line then has one value at least, and the count shows that none has two.
+        ends = sizes.cumsum()
+        if data[ends - sizes].tobytes().strip(b"{[") or data[ends - 2].tobytes().strip(b"}]"):
+            raise ValueError("a line may hold part of a value")
+        if len(values := _decoder(keys).decode_lines(data)) != len(sizes):
+            raise ValueError("a line holds several values")
+        return values  # type: ignore[no-any-return]
+
+    def batches(self, bounds: Sequence[int], allocate: Allocator) -> list[Any]:
+        if len(self) < _FEWEST_ROWS * (len(bounds) - 1) or self.nbytes > _LONGEST_ROW * len(self):
+            return super().batches(bounds, allocate)
+        # A batch has the keys of its first row, in that row's order.
+        firsts = self._with(self.rows[bounds[:-1]], self.buffers, self.files).load().items
+        orders = {tuple(first) if type(first) is dict else () for first in firsts}
+        if len(orders) != 1 or not (keys := orders.pop()):
+            return super().batches(bounds, allocate)
+        return [batch for group in self.groups(bounds) for batch in self._by_column(keys, group, allocate)]
+
+    def _by_column(self, keys: tuple[str, ...], bounds: Sequence[int], allocate: Allocator) -> list[Any]:
+        rows, width = self.rows[bounds[0] : bounds[-1]], len(keys)
+        try:
+            structs = self.together(gather(rows).numpy(), rows[:, SIZE], keys)
+            cells = list(chain.from_iterable(map(msgspec().structs.astuple, structs)))
+            spans = pairwise((bound - bounds[0]) * width for bound in bounds)
+            return [{key: collate(cells[a + i : b : width], allocate) for i, key in enumerate(keys)} for a, b in spans]
+        except Exception:  # An odd or bad row, or values that do not stack: find the batch, and say why.
+            return self.stacked(bounds, allocate)
+
+    def alone(self, line: bytes, position: int) -> Any:
+        try:
+            return _decoder().decode(line)
+        except (ValueError, RecursionError):
+            return self._leniently(line[:-1], position)
 
     def _leniently(self, line: bytes, position: int) -> Any:
         """msgspec keeps to the standard, which lacks some of what Python writes: NaN, and halves of characters."""
@@ -42,6 +92,7 @@ class JsonLines(TextRecords):
 @dataclass(frozen=True, eq=False, repr=False)
 class ReadJsonl(TextReader):
     name = "read_jsonl"
+    keeps_breaks = True
     max_depth: int
 
     def begin(self, window: Window) -> tuple[Framing, MakeBlock]:

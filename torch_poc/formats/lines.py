@@ -1,19 +1,28 @@
 """read_lines: the lines of a text file."""
 
+import io
 from dataclasses import dataclass
+from typing import Any
 
-from torch_poc.core.block import Objects
-from torch_poc.core.collate import Allocator, heap
+import numpy as np
+
+from torch_poc.core.block import Indices
 from torch_poc.core.errors import Failure
 from torch_poc.core.spec import Spec
-from torch_poc.formats.text import BAD_ENCODING, Framing, MakeBlock, TextReader, TextRecords, Window
+from torch_poc.formats.text import BAD_ENCODING, Framing, MakeBlock, ParsedLines, TextReader, Window
 
 
-class Lines(TextRecords):
+class Lines(ParsedLines):
     step = "read_lines"
 
-    def load(self, allocate: Allocator = heap) -> Objects:
-        return self.parsed(bytes.decode, lambda _, i: Failure(self.complaint(BAD_ENCODING, i)))
+    def together(self, data: np.ndarray, sizes: Indices) -> list[Any]:
+        return list(map(bytes.decode, map(io.BytesIO(data.data).read, sizes.tolist())))
+
+    def alone(self, line: bytes, position: int) -> Any:
+        try:
+            return line.decode()
+        except UnicodeDecodeError:
+            return Failure(self.complaint(BAD_ENCODING, position))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,8 +2,8 @@
 
 import io
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, fields
+from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from torch_poc.core.block import EMPTY, Block, failed
@@ -29,11 +29,21 @@ class FileSource(Node):
     def file(self) -> File:
         return File(self.path, self.size, self.access)
 
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return ()
+
     def identity(self) -> dict[str, str]:
-        return {**super().identity(), **self.file.identity}
+        """`interleave` asks for each file, so this relies on a format's options being plain values."""
+        return {name: repr(getattr(self, name)) for name in _deciding(type(self))} | self.file.identity
 
     def label(self) -> str:
         return f"{self.name}({self.path!r})"
+
+
+@cache
+def _deciding(kind: type) -> list[str]:
+    return [f.name for f in fields(kind) if "neutral" not in f.metadata]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

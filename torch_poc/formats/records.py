@@ -76,6 +76,8 @@ class Records(Block):
         else:
             rows, share = self.rows.take(index, axis=0), _GATHERED_SHARE
         block = self._with(rows, self.buffers, self.files)
+        if len(rows) == len(self):  # A permutation keeps no more alive than this block does.
+            return block
         # Rows alone often settle it, and their size costs nothing to learn.
         if (held := _held(block.buffers)) <= rows.nbytes * share or held <= (most := block.nbytes * share):
             return block

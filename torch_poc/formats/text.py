@@ -6,19 +6,19 @@ Records stay bytes, in the buffers that they were read into, until they are load
 import codecs
 import io
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from torch_poc.core.block import Indices, Objects, failed
-from torch_poc.core.collate import Allocator
+from torch_poc.core.block import EMPTY, Indices, Objects, failed
+from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.cursor import BLOCK_ELEMENTS, State
 from torch_poc.core.errors import DataError, Failure
 from torch_poc.formats.reader import Reader, Runs
-from torch_poc.formats.records import ADDRESS, FILE, NUMBER, OFFSET, SIZE, Records, bytes_in
+from torch_poc.formats.records import ADDRESS, FILE, NUMBER, OFFSET, SIZE, Records, bytes_in, gather
 from torch_poc.native import ops
 from torch_poc.storage.streams import Pieces
 
@@ -46,27 +46,47 @@ class TextRecords(Records):
 
     step: ClassVar[str]
 
-    def parsed(self, parse: Callable[[bytes], Any], otherwise: Callable[[bytes, int], Any]) -> Objects:
-        """`parse` of each record. Where it refuses, `otherwise(record, position)` gives the element or a failure."""
-        rows, step = self.rows, _CACHED_BYTES * len(self) // (self.nbytes + 1) + 1
-        texts = chain.from_iterable(bytes_in(rows[i : i + step]) for i in range(0, len(rows), step))
-        items: list[Any] = []
-        results, failures = map(parse, texts), {}
-        while len(items) < len(rows):
-            try:
-                items.extend(results)
-            except (ValueError, RecursionError):
-                i = len(items)
-                if type(result := otherwise(bytes_in(rows[i : i + 1])[0], i)) is Failure:
-                    failures[i], result = result, None
-                items.append(result)
-        return Objects(items, failures)
-
-    def batches(self, bounds: Sequence[int], allocate: Allocator) -> list[Any]:
-        return self.load().batches(bounds, allocate)
-
     def complaint(self, what: str, position: int = 0) -> DataError:
         return DataError(f"{self.step}: {self.origin(position)}: {what}")
+
+
+class ParsedLines(TextRecords):
+    """Lines that each become one Python value. Defines `together` and `alone`."""
+
+    def together(self, data: np.ndarray, sizes: Indices) -> list[Any]:
+        """The values of lines that lie end to end. It raises `ValueError` unless it is sure of them all."""
+        raise NotImplementedError
+
+    def alone(self, line: bytes, position: int) -> Any:
+        """The value of one line, or its `Failure`."""
+        raise NotImplementedError
+
+    def load(self, allocate: Allocator = heap) -> Objects:
+        return self.between(0, len(self))
+
+    def between(self, start: int, stop: int) -> Objects:
+        """`self[start:stop].load()`."""
+        step = 2 * _CACHED_BYTES * (stop - start) // (int(self.rows[start:stop, SIZE].sum()) + 1) + 1
+        return EMPTY.joined([self._parsed(i, min(i + step, stop)) for i in range(start, stop, step)])
+
+    def _parsed(self, start: int, stop: int) -> Objects:
+        rows = self.rows[start:stop]
+        if len(rows) > 1:
+            with suppress(ValueError, RecursionError):
+                return Objects(self.together(gather(rows).numpy(), rows[:, SIZE]))
+        return Objects.of(list(map(self.alone, bytes_in(rows), range(start, stop))))
+
+    def groups(self, bounds: Sequence[int]) -> list[Sequence[int]]:
+        """The bounds of as many batches at a time as fit in the processor's cache; one at least."""
+        count = _CACHED_BYTES * (len(bounds) - 1) // (self.nbytes + 1) + 1
+        return [bounds[i : i + count + 1] for i in range(0, len(bounds) - 1, count)]
+
+    def stacked(self, bounds: Sequence[int], allocate: Allocator) -> list[Any]:
+        """The batches of one group."""
+        return self.between(bounds[0], bounds[-1]).batches([bound - bounds[0] for bound in bounds], allocate)
+
+    def batches(self, bounds: Sequence[int], allocate: Allocator) -> list[Any]:
+        return [batch for group in self.groups(bounds) for batch in self.stacked(group, allocate)]
 
 
 MakeBlock: TypeAlias = Callable[[Indices, dict[int, np.ndarray], dict[int, str]], TextRecords]

@@ -12,7 +12,8 @@ from torch_poc.storage.streams import Seekable
 HEAD_BYTES = 512
 """How much of a file's start is looked at to tell its compression."""
 
-_INPUT_BYTES, _OUTPUT_BYTES = 1 << 19, 1 << 20
+_INPUT_BYTES, _OUTPUT_BYTES = 1 << 19, 1 << 21
+"""Text then takes one call for each read. A thread beside a busy consumer waits long for the GIL after every call."""
 _MAGIC = {
     "gzip": (b"\x1f\x8b\x08",),
     "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # The second starts the skippable frame that pzstd writes.
@@ -23,20 +24,10 @@ _SUFFIXES = {"gz": "gzip", "tgz": "gzip", "zz": "zlib", "zlib": "zlib", "zst": "
 _SUFFIXES |= {"xz": "xz", "bz2": "bz2"}
 
 
-class _Inflater:
-    """Gives zlib the interface that the other decompressors share."""
+def _inflater(wrapper: str) -> Any:
+    from isal import igzip_lib  # Over twice as fast as the standard library's zlib.
 
-    def __init__(self, window_bits: int) -> None:
-        from isal import isal_zlib  # Inflating is most of a gzip reader's time, and this is faster than zlib.
-
-        self.inner = isal_zlib.decompressobj(window_bits)
-        self.needs_input, self.eof, self.unused_data = True, False, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        inner = self.inner
-        piece = inner.decompress(data or inner.unconsumed_tail, max_length)
-        self.needs_input, self.eof, self.unused_data = len(piece) < max_length, inner.eof, inner.unused_data
-        return piece
+    return igzip_lib.IgzipDecompressor(getattr(igzip_lib, wrapper))
 
 
 def zstd() -> Any:
@@ -44,8 +35,8 @@ def zstd() -> Any:
 
 
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "gzip": lambda: _Inflater(31),
-    "zlib": lambda: _Inflater(15),
+    "gzip": lambda: _inflater("DECOMP_GZIP"),
+    "zlib": lambda: _inflater("DECOMP_ZLIB"),
     # Files made with `zstd --long=31`, as large text dumps are, need a window that the default refuses.
     "zstd": lambda: zstd().ZstdDecompressor(options={zstd().DecompressionParameter.window_log_max: 31}),
     "xz": lambda: import_module("lzma").LZMADecompressor(),
@@ -105,7 +96,8 @@ def _pieces(source: Seekable, codec: str, slowly_from: int) -> Iterator[bytes]:
         # Files may be several streams end to end, and tapes pad them with zeros.
         while data := data if decompressor else data.lstrip(b"\0"):
             decompressor = decompressor or _DECOMPRESSORS[codec]()
-            while data or not (decompressor.eof or decompressor.needs_input):
+            piece = b""  # After a full piece, ISA-L may ask for input while it still holds output.
+            while data or not (decompressor.eof or (decompressor.needs_input and len(piece) < _OUTPUT_BYTES)):
                 try:
                     piece, data = decompressor.decompress(data, _OUTPUT_BYTES), b""
                 except MemoryError:
