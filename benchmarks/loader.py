@@ -90,7 +90,7 @@ def gpu_images() -> None:
 
 def gpu_dicts() -> None:
     samples = [{f"field{j}": torch.randn(256) for j in range(100)} for _ in range(64)]
-    compare("batches of 100 tensors of 8 kB", samples, 8, (3000, 60), (0, 4, CORES - 2), gpu=True, unit=8)
+    compare("batches of 100 tensors of 8 kB", samples, 8, (3000, 60), (0, CORES // 2 + 2, CORES - 2), gpu=True, unit=8)
 
 
 def large() -> None:

@@ -111,7 +111,8 @@ class InWorkers:
                 self.tasks = deque(other for other in self.tasks if other.ticket.worker != ticket.worker)
                 self._keep(ticket.worker, ticket.note)
                 continue
-            self.pool.receive()
+            if not self.tasks[min(_SENT_AHEAD, len(self.tasks) - 1)].ticket.parcel:
+                self.pool.receive()
             for _, later in zip(range(_SENT_AHEAD + 1), self.tasks, strict=False):
                 self._send_on(later, transfer)
             self._submit(ticket.worker)

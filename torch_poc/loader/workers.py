@@ -1,5 +1,6 @@
 """Sets a worker up as torch's loader does, and stacks its batches straight into staging memory."""
 
+import operator
 import random
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from torch_poc.core.collate import Allocator, heap, is_plain, stack_tensors
+from torch_poc.core.collate import Allocator, heap, is_plain
 from torch_poc.runtime.placement import Placement
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class Setup:
         _take_over_stacking()
 
 
+_KIND = operator.attrgetter("dtype", "requires_grad")
 _allocator: ContextVar[Allocator] = ContextVar("allocator", default=heap)
 
 
@@ -79,12 +81,12 @@ def collate_into(fn: Callable[[Any], Any], samples: Any, allocate: Allocator) ->
 
 def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
     first = batch[0]
-    if torch_worker._worker_info is not None and is_plain(first) and first.is_cpu:
-        # As in torch's workers, the first sample's dtype is the batch's.
+    # In torch's workers the first sample's dtype is the batch's; without workers, dtypes are promoted.
+    if is_plain(first) and first.is_cpu and (torch_worker._worker_info or len(set(map(_KIND, batch))) == 1):
         return torch.stack(tuple(batch), out=_allocator.get()((len(batch), *first.shape), first.dtype))
     if first.is_nested or first.layout is not torch.strided:
         return torch_collate.collate_tensor_fn(batch)  # type: ignore[no-any-return]
-    return stack_tensors(batch, _allocator.get())
+    return torch.stack(tuple(batch))
 
 
 def _stacking() -> dict[Any, Any]:

@@ -85,7 +85,7 @@ def map_movable(fn: Callable[[Any], Any], value: Any, arrays: bool = False) -> A
     kind = type(value)
     if kind in _ATOMS:
         return value
-    if custom_devices.by_name and custom_devices.holds(value):
+    if kind is torch.Tensor or (custom_devices.by_name and custom_devices.holds(value)):
         return fn(value)
     if arrays:
         value = as_tensor(value)

@@ -156,7 +156,8 @@ def pack(value: Any, writer: Writer, destination: Destination) -> Message:
 
     def find(item: Any) -> Any:
         nonlocal walk
-        walk |= _is_on_gpu(item) or refer(item) is None
+        index = refer(item)
+        walk |= index is None or index < 0
         return item
 
     def spill(data: bytes) -> bytes | tuple[int, int]:

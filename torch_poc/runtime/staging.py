@@ -1,5 +1,6 @@
 """Staging memory: where a batch is written once, for another process to read or a GPU to fetch."""
 
+import functools
 import math
 import os
 import weakref
@@ -140,6 +141,11 @@ def tensor_at(memory: Any, leaf: Leaf) -> torch.Tensor:
     return flat.as_strided_(leaf.shape, leaf.stride)
 
 
+@functools.lru_cache(maxsize=256)
+def _contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
 class Writer:
     """Fills one slot of an arena, which it claims at its first use. It is an `Allocator`."""
 
@@ -149,6 +155,7 @@ class Writer:
         self.size = self._room = 0
         self._views: list[tuple[Mapping, NDArray[np.uint8]]] = []
         self._watched: list[weakref.ref[Any]] = []
+        self._made: dict[int, Leaf] = {}
 
     def reserve(self, nbytes: int) -> tuple[NDArray[np.uint8], int]:
         """The slot's memory, and the offset of `nbytes` unused bytes in it."""
@@ -169,14 +176,20 @@ class Writer:
             self._watched.append(weakref.ref(self._views[-1][1]))
 
     def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        count = math.prod(shape)
+        count, shape = math.prod(shape), tuple(shape)
         if not count:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        memory, offset = self.reserve(count * dtype.itemsize)
-        return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(tuple(shape))
+        memory, offset = self.reserve(nbytes := count * dtype.itemsize)
+        stride = _contiguous(shape)
+        tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).as_strided_(shape, stride)
+        self._made[tensor.data_ptr()] = Leaf(offset, nbytes, dtype, shape, stride)
+        return tensor
 
     def put(self, tensor: torch.Tensor) -> Leaf:
         """Where a plain host tensor lies in the slot. It is copied in unless it was allocated here."""
+        leaf = self._made.get(tensor.data_ptr())
+        if leaf and leaf[2:] == (tensor.dtype, tensor.shape, tensor.stride()) and not tensor.dtype.is_complex:
+            return leaf
         shape, nbytes = tuple(tensor.shape), tensor.nbytes
         # A layout such as channels-last is kept, and gaps are closed.
         stride = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()

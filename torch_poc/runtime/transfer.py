@@ -81,7 +81,8 @@ class CudaTransfer(Transfer):
         self._landing: Landing | None = None
 
     def send(self, make: Callable[[Allocator], Any]) -> Arrival:
-        self._reap()
+        with self._on_device():
+            self._reap()
         self._arena = self._arena or self._shelf.borrow()
         writer = Writer(self._arena)
         leaves: list[Leaf] = []
@@ -101,22 +102,21 @@ class CudaTransfer(Transfer):
         return lambda: self._moved(value, land())
 
     def forward(self, parcel: Parcel) -> Arrival:
-        self._reap()
         land = self._upload(parcel.lease, parcel.layout.leaves[: parcel.layout.bound])
         return lambda: self._moved(parcel.open(land())) if parcel.message.walk else parcel.open(land())
 
     def close(self) -> None:
-        self._reap(keep=0)
+        with self._on_device():
+            self._reap(keep=0)
         if self._arena is not None:
             self._shelf.give_back(self._arena)
             self._arena = None
 
     def _reap(self, keep: int = _COPIES_IN_FLIGHT) -> None:
         """Let go of the slots whose copies are done."""
-        with self._on_device():
-            while self._copying and (len(self._copying) > keep or self._copying[0][0].query()):
-                self._copying[0][0].synchronize()
-                self._copying.popleft()
+        while self._copying and (len(self._copying) > keep or self._copying[0][0].query()):
+            self._copying[0][0].synchronize()
+            self._copying.popleft()
 
     def _on_device(self) -> Any:
         """Querying an event, or leaving a stream, would give this thread's own GPU a context. Leaving this does not."""
@@ -126,10 +126,11 @@ class CudaTransfer(Transfer):
         if lease is None or not leaves:
             return list
         _page_lock(lease.mapping, self.device)
-        if self._landing is None or self._landing.leaves != leaves:
+        if self._landing is None or (self._landing.leaves is not leaves and self._landing.leaves != leaves):
             self._landing = Landing(leaves)
         landing, index = self._landing, self.device.index
         with self._on_device(), self._stream:
+            self._reap()
             flat = torch.from_numpy(lease.memory[landing.start : landing.stop]).to(self.device, non_blocking=True)
             copied = self._stream.record_event()
         self._copying.append((copied, lease))
