@@ -11,7 +11,7 @@ import torch
 from helpers import eventually, fails_on, plain, text_of
 
 import torch_poc as tp
-from torch_poc.runtime.generators import get_states
+from torch_poc.runtime.generators import get_states, set_states
 from torch_poc.testing import Raised, check_resume, outcomes, same
 
 
@@ -158,3 +158,14 @@ def test_prefetch_runs_ahead_within_its_bound_and_stops_with_its_iterator():
     assert len(calls) == 6
     del iterator
     assert threading.active_count() <= threads
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_generator_states_are_exact_between_any_two_draws(kind):
+    original = np.random.get_bit_generator()
+    np.random.set_bit_generator(kind(0))
+    try:
+        draws = [(get_states(), np.random.randn()) for _ in range(5)]
+        assert [set_states(states) or np.random.randn() for states, _ in draws] == [value for _, value in draws]
+    finally:
+        np.random.set_bit_generator(original)

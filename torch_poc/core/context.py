@@ -57,7 +57,7 @@ class Context(NamedTuple):
     """Each raises for an inner dataset that a later step cannot take, as `shard` does for an unseeded shuffle."""
 
     def open(self, node: Node, state: State = None, selection: Selection = ALL) -> Cursor:
-        if getattr(node, "is_external", False) and len(self.run.external) < 8:
+        if node.is_external and len(self.run.external) < 8:
             self.run.external[node.label()] = None
         count = 0
         if isinstance(state, Ahead):

@@ -86,12 +86,17 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         )
         if num_workers > 0 and self.prefetch_factor == 0:
             raise ValueError("prefetch_factor must be at least 1 with workers.")
-        self.device = None if device is None else devices.parse("DataLoader", device)
+        self.device: Any = device
+        self._home = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.worker_devices = worker_devices
         self._placement = None if worker_devices is None else Placement(worker_devices)
         if self._placement is not None:
             self._spawn_for(self._placement)
         self._epochs: PipelineEpochs | SampleEpochs | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        parsed = devices.parse("DataLoader", value) if name == "device" and value is not None else value
+        super().__setattr__(name, parsed)
 
     def _spawn_for(self, placement: Placement) -> None:
         if self.num_workers == 0:

@@ -32,8 +32,7 @@ def pinned(value: Any, index: int) -> Any:
 
 def home_gpu(loader: "DataLoader[Any]") -> int:
     """The GPU of the thread that made the loader, or if CUDA was not in use by then, of this one."""
-    home: int | None = getattr(loader, "_home", None)
-    return torch.accelerator.current_device_index() if home is None else home
+    return torch.accelerator.current_device_index() if loader._home is None else loader._home
 
 
 class _Pin(_Stay):

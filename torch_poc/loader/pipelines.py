@@ -17,10 +17,10 @@ from torch_poc.dataset.ranks import gather_state
 from torch_poc.iterator import Iterator, resume, trainers
 from torch_poc.iterator.passes import Pass
 from torch_poc.iterator.plan import Plan, Workers
-from torch_poc.loader.delivery import can_pin
+from torch_poc.loader.delivery import can_pin, home_gpu
 from torch_poc.loader.steps import Pin, TorchStacking
 from torch_poc.loader.workers import Setup
-from torch_poc.ops.pooled import Pooled
+from torch_poc.ops.pooled import process_count
 from torch_poc.runtime.epochs import Epochs
 from torch_poc.runtime.staging import Owner
 
@@ -146,7 +146,7 @@ def _pipeline(loader: "DataLoader[Any]") -> Dataset[Any]:
     if loader.device is not None:
         dataset = dataset.to(loader.device)
     elif can_pin(loader.pin_memory):
-        dataset = dataset._then(Pin(dataset.node)).prefetch()
+        dataset = dataset._then(Pin(dataset.node, home_gpu(loader))).prefetch()
     dataset = dataset._then(dataset.node)
     dataset.epochs = loader.dataset.epochs
     return dataset
@@ -158,7 +158,7 @@ def _workers(loader: "DataLoader[Any]", dataset: Dataset[Any]) -> Workers | None
     # From the pipeline's own seed: the global generator must not move with the number of workers.
     setup = Setup.of(loader, None, seeds.derive(dataset.epochs.seed(), dataset.epochs.peek()) >> 2)
     count = AUTOTUNE if loader.tunes_workers else loader.num_workers
-    setup = replace(setup, count=Pooled(dataset.node, count).size)
+    setup = replace(setup, count=process_count(count))
     return Workers(
         count,
         loader.prefetch_factor or 2,

@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Any
 
 from torch.utils.data import default_collate
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from torch_poc.core.block import Block, Columns, Index, Objects, join
 from torch_poc.core.collate import Allocator, heap
@@ -15,6 +14,7 @@ from torch_poc.core.context import Context
 from torch_poc.core.cursor import Cursor, Loading, Relay, State
 from torch_poc.core.selection import Selection
 from torch_poc.formats.tokens import Windows
+from torch_poc.loader.delivery import pinned
 from torch_poc.loader.workers import collate_into
 from torch_poc.ops.prefetch import Transparent
 
@@ -77,12 +77,17 @@ class _TorchRows(Block):
 @dataclass(frozen=True, eq=False, repr=False)
 class Pin(Transparent):
     name = "pin_memory"
+    gpu: int
 
     def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
-        return _Pinning(ctx.open(self.input, state, selection))
+        return _Pinning(ctx.open(self.input, state, selection), self.gpu)
 
 
 class _Pinning(Loading):
+    def __init__(self, input: Cursor, gpu: int) -> None:
+        super().__init__(input)
+        self.gpu = gpu
+
     def read(self, n: int) -> Objects:
         block = super().read(n)
-        return Objects([pin_memory(item) for item in block.items], block.failures)
+        return Objects([pinned(item, self.gpu) for item in block.items], block.failures)

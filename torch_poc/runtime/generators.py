@@ -1,5 +1,7 @@
 """The global generators of `random`, NumPy and torch."""
 
+import ctypes
+import json
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,19 +15,37 @@ from torch_poc.core.context import Context
 from torch_poc.core.node import Node
 
 _FIRST_BLOCKS, _LONGEST_GAP = 16, 256
+_MT19937_BYTES = 4 * 624 + 4
+_last_numpy: tuple[bytes, tuple[Any, ...]] | None = None
 
 
 def get_states() -> tuple[Any, ...]:
     """As numbers, tuples and bytes, which compare by value and pass `torch.load(weights_only=True)`."""
-    name, words, *rest = np.random.get_state()
-    return random.getstate(), (name, words.tobytes(), *rest), torch.get_rng_state().numpy().tobytes()  # type: ignore[attr-defined]
+    return random.getstate(), _numpy_state(), torch.get_rng_state().numpy().tobytes()
+
+
+def _numpy_state() -> tuple[Any, ...] | str:
+    """NumPy takes 30 µs to say, and a worker asks after every batch; so the raw state is compared first."""
+    global _last_numpy
+    generator = np.random.get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist)
+    raw, last = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES), _last_numpy
+    if last is None or last[0] != raw or last[1][3]:  # A spare normal deviate lies outside the raw state.
+        state: Any = np.random.get_state()
+        last = _last_numpy = raw, (state[0], state[1].tobytes(), *state[2:])
+    return last[1]
 
 
 def set_states(states: tuple[Any, ...]) -> None:
-    python, (name, words, *rest), torch_state = states
+    global _last_numpy
+    python, saved, torch_state = states
     random.setstate(python)
-    numpy_state: Any = (name, np.frombuffer(words, np.uint32), *rest)
+    numpy_state: Any = (
+        json.loads(saved) if isinstance(saved, str) else (saved[0], np.frombuffer(saved[1], np.uint32), *saved[2:])
+    )
     np.random.set_state(numpy_state)
+    _last_numpy = None
     torch.set_rng_state(torch.frombuffer(bytearray(torch_state), dtype=torch.uint8))
 
 
