@@ -18,18 +18,27 @@ struct Member {
   uint64_t end;   // Where the next member starts; or as far as is known, if this one is not whole.
   bool named;     // Whether all its headers were read.
 
-  // The key runs up to the first dot of the last part of the path. Empty for what is no part of a sample: folders,
-  // hidden files such as macOS's "._" ones, and names without an extension.
+  // The key runs up to the first dot of the last part of the path, or to its end. Empty for what is no part of a
+  // sample: folders, hidden files such as macOS's "._" ones, and the notes that archives come with.
   Bytes key() const {
     Bytes name = path;
     while (name.substr(0, 2) == "./") name.remove_prefix(2);
     const size_t base = name.rfind('/') + 1, dot = name.find('.', base);
     const bool is_file = Bytes("0127S\0", 6).find(type) != Bytes::npos;
-    return is_file && dot != Bytes::npos && dot != base ? name.substr(0, dot) : Bytes();
+    if (!is_file || dot == base || base == name.size()) return {};
+    return dot == Bytes::npos && is_note(name.substr(base)) ? Bytes() : name.substr(0, dot);
+  }
+
+  static bool is_note(Bytes name) {
+    for (const Bytes note : {"README", "LICENSE", "LICENCE", "COPYING", "NOTICE", "AUTHORS", "CHANGELOG", "_SUCCESS"}) {
+      if (name == note) return true;
+    }
+    return name.size() >= 4 && name.substr(0, 2) == "__" && name.substr(name.size() - 2) == "__";  // WebDataset's own.
   }
 
   std::string field() const {
-    std::string field = path.substr(path.find('.', path.rfind('/') + 1) + 1);
+    const size_t dot = path.find('.', path.rfind('/') + 1);
+    std::string field = dot == path.npos ? "" : path.substr(dot + 1);
     for (char& c : field) c += c >= 'A' && c <= 'Z' ? 'a' - 'A' : 0;
     return field;
   }

@@ -56,6 +56,11 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
 
+    def do_HEAD(self):
+        """With this, an S3 client can read from it too."""
+        status = (self.server.folder / Path(self.path).name).stat()
+        self.answer(200, {"Content-Length": status.st_size, "ETag": status.st_mtime_ns})
+
     def do_GET(self):
         server = self.server
         asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))

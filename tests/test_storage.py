@@ -2,7 +2,9 @@ import bz2
 import gzip
 import lzma
 import os
+import subprocess
 import sys
+import threading
 import traceback
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,7 @@ from helpers import eventually, plain
 from servers import FileServer
 
 import torch_poc as tp
-from torch_poc.storage import File, codecs, download, read_bytes, remote
+from torch_poc.storage import File, codecs, download, read_bytes, redact, remote
 from torch_poc.storage.cache import Cache
 from torch_poc.testing import Raised, check_resume, outcomes
 
@@ -126,6 +128,86 @@ def test_a_dropped_connection_goes_on_from_the_byte_reached(server, cut):
     assert cut in [request.start for request in server.requests]
 
 
+def test_listed_files_come_over_connections_that_all_drop(server):
+    server.cut = lambda request: request.start + 900
+    assert list(records(server.shards)) == RECORDS
+
+
+@pytest.mark.parametrize("headers", [{}, {"Content-Range": "bytes */2000"}])
+def test_a_server_that_refuses_a_range_past_the_end_has_no_empty_files(server, monkeypatch, headers):
+    monkeypatch.setattr(download, "CHUNK_BYTES", 5000)
+    server.refuse = lambda request: int(request.headers["Range"].split("-")[1]) >= 2000 and (416, headers)
+    assert list(records(server.shards)) == RECORDS
+
+
+def test_files_that_are_fetched_ahead_hold_up_neither_a_forked_child_nor_the_exit(server):
+    # The second file's first request is told to wait, and the third file's gets no answer.
+    answer = threading.Event()
+    server.refuse = lambda request: (
+        (request.headers["Range"] != "bytes=0-0" and "/01" in request.path and (429, {"Retry-After": 100}))
+        or ("/02" in request.path and answer.wait(60) and (503, {}))
+    )
+    program = f"""if True:
+        import os, signal, torch_poc as tp
+        urls = iter(tp.list_files({server.shards!r}))
+        first, second = next(urls), next(urls)
+        tp.read_tfrecord(first)
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(len(list(tp.read_tfrecord(second).take(0))) + 7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    try:
+        assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=40).stdout == b"7\n"
+    finally:
+        answer.set()
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://host/x?name=UTF-8''a.tar&sig=secret", "https://host/x?***"),
+        ("https://host/a b?name=a; b&sig=secret", "https://host/a b?***"),
+        ("ftp://user:sec/ret@host/x", "ftp://***@host/x"),
+        ("zip://a::https://user:secret@host/x", "zip://a::https://***@host/x"),
+        ("for url='https://host/x?a=''&sig=secret', twice", "for url='https://host/x?***', twice"),
+        ("http://host:80/a@2x.png", "http://host:80/a@2x.png"),
+        ("hf://datasets/a/b@main/x", "hf://datasets/a/b@main/x"),
+    ],
+)
+def test_credentials_are_hidden_whatever_they_hold(url, shown):
+    assert redact(url) == shown
+
+
+def test_a_string_made_from_a_listed_url_is_told_why_it_is_refused(server):
+    server.refuse = lambda request: "X-Token" not in request.headers and (401, {})
+    files = tp.list_files(server.shards, storage_options={"headers": {"X-Token": "open"}})
+    with pytest.raises(PermissionError, match="no string made from it"):
+        list(files.flat_map(lambda url: tp.read_tfrecord(url[:-11] + "01.tfrecord")).ignore_errors())
+
+
+def test_a_file_is_listed_once_however_it_is_spelled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").touch()
+    assert list(tp.list_files(["*", "./a", tmp_path / "a"])) == ["a"]
+
+
+def test_any_file_system_notices_a_replacement_of_the_same_size(tmp_path):
+    [url] = tp.write_tfrecord(f"memory://{tmp_path}/a", RECORDS[:20])
+    stale = tp.read_tfrecord(url)
+    assert list(stale) == RECORDS[:20]
+    tp.write_tfrecord(url, RECORDS[-20:])
+    with pytest.raises(tp.DataError, match="replaced"):
+        list(stale)
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.PT", "a.safetensors"])
+def test_other_formats_are_not_read_as_tokens(tmp_path, name):
+    (tmp_path / name).write_bytes(bytes(100))
+    with pytest.raises(tp.DataError, match="not raw integers"):
+        tp.read_tokens(tmp_path / name, 2)
+
+
 def test_a_lasting_fault_is_never_a_short_epoch_and_loses_nothing(server):
     server.cut = lambda request: 1700 if "01" in request.path else None
     iterator, found = iter(records(server.shards).ignore_errors()), []
@@ -235,14 +317,26 @@ def s3(monkeypatch):
     server.stop()
 
 
+def test_s3_goes_on_from_the_byte_reached(server, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    server.cut = lambda request: request.start + 900
+    options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy-too"}
+    assert list(tp.read_tfrecord("s3://bucket/00.tfrecord", storage_options=options)) == RECORDS[:20]
+    assert sorted(request.start for request in server.requests) == [0, 900, 1500]
+
+
 def test_s3(s3, tmp_path):
     urls = tp.write_tfrecord("s3://bucket/set/{:02}.tfrecord", RECORDS, shard_size=20, storage_options=s3)
     assert list(tp.list_files("s3://bucket/**/*.tfrecord", storage_options=s3)) == urls
+    tp.write_tfrecord("s3://bucket/set/._00.tfrecord", [b"hidden"], storage_options=s3)
     ds = records("s3://bucket/set/*", storage_options=s3, cache_dir=tmp_path)
     assert list(ds) == list(records(urls, storage_options=s3)) == RECORDS
     assert list(torch.utils.data.DataLoader(ds, None, num_workers=2)) == RECORDS
     assert b"dummy" not in tp.to_graph(ds)
     stale = tp.read_tfrecord(urls[0], storage_options=s3)
+    tp.write_tfrecord(urls[0], RECORDS[-20:], storage_options=s3)
+    with pytest.raises(tp.DataError, match="replaced"):
+        list(stale)
     tp.write_tfrecord(urls[0], RECORDS[:5], storage_options=s3)
     assert list(ds) == RECORDS[:5] + RECORDS[20:]
     with pytest.raises(tp.DataError, match="now has 500"):

@@ -86,6 +86,27 @@ def test_scattered_members_are_an_error_also_after_a_resume(read):
     assert keys(read(archive("a.jpg", "b.jpg", "b.cls", "a.jpg"))) == ["a", "b", "a"]
 
 
+def test_an_unsorted_archive_is_named_before_its_parts_meet_in_a_batch(read):
+    ds = read(archive("a.jpg", "b.cls", "c.jpg", "d.jpg", "b.jpg", "a.cls", "c.cls", "d.cls"))
+    with pytest.raises(tp.DataError, match=r"key 'b'.*--sort=name"):
+        next(iter(ds.batch(2)))
+    assert check_resume(ds)[1:] == [BAD]
+
+
+def test_parts_that_lie_far_apart_are_an_error_too(read, monkeypatch):
+    monkeypatch.setattr("torch_poc.formats.tar._SURVEYED", 2)
+    ds = read(archive("a.jpg", "b.cls", "c.jpg", "d.jpg", "b.jpg"))
+    assert keys(ds) == ["a", "b", "c", "d", BAD] and len(check_resume(ds)) == 5
+
+
+def test_names_without_an_extension_are_not_lost(read):
+    ds = read(archive("set.v2/", "set.v2/LICENSE", "set.v2/a", "set.v2/a.cls", "b", "__meta__"))
+    assert check_resume(ds) == [
+        {"__key__": "set.v2/a", "": b"set.v2/a", "cls": b"set.v2/a.cls"},
+        {"__key__": "b", "": b"b"},
+    ]
+
+
 def test_a_damaged_header_is_never_the_end(read):
     data = archive("a.txt", "b.txt", "c.txt")
     for damaged, message in (

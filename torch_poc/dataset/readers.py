@@ -88,7 +88,8 @@ def read_tar(
     """The samples of a WebDataset shard, as dicts of `__key__` and each member's bytes. `decode` decodes them.
 
     Neighbouring members whose names agree up to the first dot of their last part are one sample; the rest of a name,
-    in lower case, is the field. Folders, hidden files and names without an extension belong to no sample.
+    in lower case, is the field. It is "" for a name without an extension. Folders, hidden files and notes such as
+    README belong to no sample.
 
     Args:
         compression: As for `read_tfrecord`.

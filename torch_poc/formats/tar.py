@@ -1,5 +1,6 @@
 """read_tar: the samples of a WebDataset shard, each a dict of its members' bytes by extension."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ KEY = "__key__"
 
 _NO_LAYOUT, _MIXED_LAYOUTS = 0, 2
 _SAMPLE, _FIELD = 2, 3
+_SURVEYED = 512
+"""In an archive in random order, a key comes again within a few times the square root of its length."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,10 @@ class Samples(Records):
     def members(self) -> Members:
         found, keys, fields = ops.tar_members.default(torch.from_numpy(self.rows))
         rows = found.numpy().reshape(-1, 4)
+        rows = rows.take(rows[:, _FIELD].argsort(kind="stable"), axis=0)
         names = sorted((name, i) for i, name in enumerate(_names(fields)))
-        return Members(_names(keys), {name: rows[rows[:, _FIELD] == i] for name, i in names})
+        ends = rows[:, _FIELD].searchsorted(np.arange(len(names) + 1)).tolist()
+        return Members(_names(keys), {name: rows[ends[i] : ends[i + 1]] for name, i in names})
 
     def load(self, allocate: Allocator = heap) -> Objects:
         members = self.members()
@@ -88,30 +93,40 @@ class ReadTar(Framed):
                 block, marks = Samples(frames.rows, frames.buffers, frames.files), frames.marks.reshape(-1, 2)
                 layout = layout or int(marks[0, 1])
                 # The parts of a scattered sample differ in layout. So keys need watching only once layouts do.
-                if (marks[:, 1] != layout).any():
+                if (differs := marks[:, 1] != layout).any():
+                    i, key = int(differs.argmax()), None
+                    if seen is None:
+                        # Where they first do, some more are looked at, so that the error comes before the parts.
+                        count = int(frames.rows[i, NUMBER]) + _SURVEYED * (layout != _MIXED_LAYOUTS)
+                        key = self._survey(seen := {}, count)
+                    if key is None:
+                        i, key = _first_scattered(seen, frames, len(block))
+                    if key is not None:
+                        number, start = frames.rows[i, [NUMBER, OFFSET]].tolist()
+                        yield block[:i], (start, _MIXED_LAYOUTS if differs[:i].any() else layout)
+                        raise self.damage(number, start, _scattered(key))
                     layout = _MIXED_LAYOUTS
-                    seen = self._layouts_before(frames) if seen is None else seen
-                    for i, (key, own) in enumerate(marks.tolist()):
-                        if seen.setdefault(key, own) != own:
-                            number, start = frames.rows[i, [NUMBER, OFFSET]].tolist()
-                            yield block[:i], (start, layout)
-                            raise self.damage(number, start, _scattered(block[i : i + 1].members().keys[0]))
                 yield block, (frames.end, layout)
 
-    def _layouts_before(self, frames: Frames) -> dict[int, int]:
-        """By the hash of each earlier sample's key."""
-        layouts: dict[int, int] = {}
-        if left := int(frames.rows[0, NUMBER]):
-            with self.stream(0) as stream:
-                for earlier in self.frames(stream, lambda *a: ops.tar_scan.default(*a, _NO_LAYOUT), 0, 0):
-                    layouts.update(earlier.marks.reshape(-1, 2)[:left].tolist())
-                    if (left := left - len(earlier.rows)) <= 0:
-                        break
-        return layouts
+    def _survey(self, seen: dict[int, int], count: int) -> str | None:
+        """Notes the layouts of the file's first `count` samples, and gives the first key that comes in parts."""
+        with self.stream(0) as stream, suppress(DataError):  # Damage is raised in its turn.
+            for frames in self.frames(stream, lambda *a: ops.tar_scan.default(*a, _MIXED_LAYOUTS), 0, 0):
+                if (key := _first_scattered(seen, frames, count)[1]) or (count := count - len(frames.rows)) <= 0:
+                    return key
+        return None
+
+
+def _first_scattered(seen: dict[int, int], frames: Frames, count: int) -> tuple[int, str | None]:
+    """The place and key of the first of `count` samples whose key is in `seen`, by its hash, with another layout."""
+    for i, (key, layout) in enumerate(frames.marks.reshape(-1, 2)[:count].tolist()):
+        if seen.setdefault(key, layout) != layout:
+            return i, Samples(frames.rows[i : i + 1], frames.buffers, frames.files).members().keys[0]
+    return count, None
 
 
 def _scattered(key: str) -> str:
     return (
-        f"the members of key {key!r} do not lie together, so its sample came in parts. Sort the archive by name, "
+        f"the members of key {key!r} do not lie together, so its sample would come in parts. Sort the archive by name, "
         "as `tar --sort=name` does."
     )

@@ -27,6 +27,8 @@ from torch_poc.ops.indexed import Indexed
 from torch_poc.storage import File, codecs, is_url
 
 _HEADER_BYTES = 4096
+_OTHER_FORMATS = "arrow csv h5 hdf5 idx json jsonl npz parquet pickle pkl pt pth safetensors tar tfrecord tsv txt"
+"""Extensions of files that token ids are kept in or beside, and whose bytes would pass for them."""
 
 
 def token_dtype(dtype: Any) -> np.dtype[Any]:
@@ -38,6 +40,11 @@ def _layout(file: File, dtype: Any) -> tuple[int, np.dtype[Any]]:
     path, size, start = file.path, file.size, 0
     if codecs.named_by(file.name):
         raise DataError(f"read_tokens: {path} is compressed, but windows are read at random places. Decompress it.")
+    if (kind := os.path.splitext(file.name)[1][1:].lower()) in _OTHER_FORMATS.split():
+        raise DataError(
+            f"read_tokens: {path} is a .{kind} file, not raw integers or .npy. Save its ids with write_tokens, or "
+            "if it does hold raw integers, name it .bin."
+        )
     with file.open() as source:
         head = source.read(_HEADER_BYTES) or b""
     if head.startswith(np.lib.format.MAGIC_PREFIX) or file.name.lower().endswith(".npy"):

@@ -44,7 +44,8 @@ class ListFiles(Indexed):
             sizes.update(find(os.fspath(pattern), options or {}))
         if not sizes:
             raise FileNotFoundError("list_files: the list of patterns is empty.")
-        urls = sorted(sizes)
+        spellings = {url if is_url(url) else os.path.abspath(url): url for url in reversed(sizes)}
+        urls = sorted(spellings.values())
         cache = None if cache_dir is None else Cache(os.path.abspath(os.path.expanduser(cache_dir)), cache_bytes)
         return cls(list(map(redact, urls)), [sizes[url] for url in urls], cache, urls, dict(options or {}))
 

@@ -108,9 +108,11 @@ class Lookahead:
         self.held: deque[Any] = deque(maxlen=2)
         """The first chunks of the latest files, until their streams take them."""
         self.count = 8
-        self.started = False
+        self.started, self.pid = False, os.getpid()
 
     def opened(self, position: int, url: Url) -> Status | None:
+        if self.pid != os.getpid():  # No thread of a forked child would finish what its parent has begun.
+            return None
         with (own := download.process()).lock:
             future = self.pending.pop(position, None)
             # Files that are opened in another order than they were listed in cannot be foreseen.
@@ -131,5 +133,5 @@ class Lookahead:
 
     def close(self) -> None:
         pending, self.pending, self.started = self.pending, {}, True
-        for future in pending.values():
+        for future in pending.values() if self.pid == os.getpid() else ():
             future.cancel()

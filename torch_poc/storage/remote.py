@@ -1,5 +1,6 @@
 """Requests for one remote file, through fsspec, with retries, and with errors that hold no credentials."""
 
+import asyncio
 import email.utils
 import errno
 import os
@@ -7,22 +8,27 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import CancelledError, wait
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from torch_poc.core.errors import DataError
 from torch_poc.storage.extras import require
+from torch_poc.storage.threads import exiting
 from torch_poc.storage.urls import HIDDEN, is_http, redact
 
 ATTEMPTS = 6
 """In a row without a new byte."""
 FIRST_PAUSE, LONGEST_PAUSE = 0.2, 120.0
+_GLANCE = 0.2
+"""How often a wait looks whether its result is still wanted."""
 
 T = TypeVar("T")
 
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ValueError, TypeError, NotImplementedError)
-_VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_modified", "mtime", "created")
+_LASTING = (FileNotFoundError, IsADirectoryError, ValueError, TypeError, NotImplementedError)
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "LastModified", "last_modified", "mtime", "created")
+_NO_OPTIONS = "Its reader has no storage_options: a URL from list_files carries them, but no string made from it does."
 _jitter = random.Random()
 _systems: dict[tuple[int, str, str], Any] = {}
 """By process. A forked child keeps its parent's too: closing them would disturb the parent's connections."""
@@ -61,9 +67,16 @@ def _retry_after(error: BaseException) -> float:
     return email.utils.mktime_tz(date) - time.time() if date else float(asked) if asked.isdecimal() else 0.0
 
 
+def _is_denial(error: Exception) -> bool:
+    named = type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError")
+    return named or isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
+
+
 def _is_passing(error: Exception) -> bool:
     if isinstance(error, _Refusal):
         return bool(error.status in (408, 425, 429) or error.status >= 500)
+    if _is_denial(error):
+        return False
     return not isinstance(error, _LASTING) and getattr(error, "errno", None) not in (errno.EINVAL, errno.ENOSPC)
 
 
@@ -88,6 +101,26 @@ class Remote:
         system, path = _systems[key]
         return system, path if chained else system._strip_protocol(self.url)
 
+    def _wanted(self) -> bool:
+        """Python waits for every thread before it exits, so none may outstay a server's pause or silence."""
+        return not self.abandoned.is_set() and not exiting()
+
+    def _pause(self, seconds: float) -> bool:
+        end = time.monotonic() + seconds
+        while self._wanted() and (left := end - time.monotonic()) > 0:
+            self.abandoned.wait(min(left, _GLANCE))
+        return self._wanted()
+
+    def _run(self, system: Any, request: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(request, system.loop)
+        try:
+            while not wait([future], _GLANCE).done:
+                if not self._wanted():
+                    raise CancelledError("the request is no longer wanted")
+            return future.result()
+        finally:
+            future.cancel()
+
     def _persist(self, request: Callable[[], T], progress: Callable[[], int] = int) -> T:
         """Call `request` until it works, a fault is a lasting one, or too many in a row have not raised `progress`."""
         failures, reached = 0, progress()
@@ -102,7 +135,7 @@ class Remote:
                 hopeless = not _is_passing(error) or failures == ATTEMPTS or pause > LONGEST_PAUSE
                 ours = self._cleaned(error, failures)
             # Outside the handler, so that the library's exception, which may hold anything, is not chained to ours.
-            if hopeless or self.abandoned.wait(pause):
+            if hopeless or not self._pause(pause):
                 raise ours
 
     def _cleaned(self, error: Exception, attempts: int) -> OSError:
@@ -114,8 +147,9 @@ class Remote:
         status = getattr(error, "status", None)
         if isinstance(error, FileNotFoundError) or status in (404, 410):
             return FileNotFoundError(errno.ENOENT, f"there is no file {self.shown} ({text})")
-        if isinstance(error, PermissionError) or status in (401, 403):
-            return PermissionError(errno.EACCES, f"access to {self.shown} is refused ({text}). Check storage_options.")
+        if _is_denial(error):
+            advice = "Check storage_options." if self.options else _NO_OPTIONS
+            return PermissionError(errno.EACCES, f"access to {self.shown} is refused ({text}). {advice}")
         if _is_passing(error):
             return ConnectionError(f"{self.shown} could not be reached in {attempts} attempts. The last: {text}")
         return OSError(errno.EINVAL, f"the request for {self.shown} failed: {text}")
@@ -132,27 +166,33 @@ class Remote:
             else:
                 head, tail = self.url.removesuffix(path), ""
             files = {name: info for name, info in system.glob(path, detail=True).items() if info["type"] != "directory"}
+            # As on a disk, a wildcard matches no hidden name, such as macOS's "._" ones.
+            files = {name: info for name, info in files.items() if f"/{name}".count("/.") <= f"/{path}".count("/.")}
             return {head + name + tail: info.get("size") or -1 for name, info in files.items()}
 
         return self._persist(request)
 
     def status(self, head: list[Any] | None = None, head_bytes: int = 1) -> Status:
         """Where the same request can bring the file's first `head_bytes`, they are appended to `head`, in pieces."""
+        sizes = iter([head_bytes])  # After a fault they are left to `fetch`, which goes on from the byte reached.
 
         def request() -> Status:
-            if is_http(self.url):  # By GET: a signed URL is not valid for HEAD.
-                pieces: list[Any] = []
-                status = self._get(0, head_bytes, pieces.append, None)
-                if head is not None:
-                    head.extend(pieces)
-                return status
-            system, path = self._system()
-            system.invalidate_cache(path)
-            if (info := system.info(path))["type"] == "directory":
-                raise IsADirectoryError("it is a directory; use list_files with a pattern, and interleave")
-            return Status(int(info["size"]), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
+            if not is_http(self.url):
+                return self._info()
+            pieces: list[Any] = []
+            status = self._get(0, size := next(sizes, 1), pieces.append, None)  # A signed URL is not valid for HEAD.
+            if head is not None and size == head_bytes:
+                head.extend(pieces)
+            return status
 
         return self._persist(request)
+
+    def _info(self) -> Status:
+        system, path = self._system()
+        system.invalidate_cache(path)
+        if (info := system.info(path))["type"] == "directory":
+            raise IsADirectoryError("it is a directory; use list_files with a pattern, and interleave")
+        return Status(int(info["size"]), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
 
     def whole(self) -> bytes:
         def request() -> bytes:
@@ -175,19 +215,24 @@ class Remote:
             reached += len(piece)
 
         def request() -> None:
+            if reached == end:  # The fault came after the last byte.
+                return
             if is_http(self.url):
                 self._get(reached, end, take, expected)
                 return
             system, path = self._system()
             try:
-                data = system.cat_file(path, start=reached, end=end)
-                if len(data) != end - reached:
-                    raise ConnectionError(f"{len(data)} bytes came in place of {end - reached}")
+                if self.url.startswith(("s3://", "s3a://")):
+                    self._get_object(reached, end, take, expected)
+                elif len(data := system.cat_file(path, start=reached, end=end)) == end - reached:
+                    if end == expected.size or not self.url.startswith("hf://"):  # The Hub rations such requests.
+                        self._compare(self._info(), expected)
+                    take(data)
+                if reached != end:
+                    raise ConnectionError(f"the response did not hold the bytes from {reached} to {end}")
             except OSError:
-                system.invalidate_cache(path)
-                self._compare(Status(system.info(path)["size"]), expected)
+                self._compare(self._info(), expected)
                 raise
-            take(data)
 
         self._persist(request, lambda: reached)
 
@@ -206,12 +251,31 @@ class Remote:
         if None not in (found.version, expected.version) and found.version != expected.version:
             raise DataError(f"{self.shown} has been replaced since its reader was made.")
 
+    def _get_object(self, start: int, end: int, write: Callable[[Any], Any], expected: Status) -> None:
+        """One request on s3fs's client. Its own `cat_file` would not tell which version the bytes are of."""
+        system, path = self._system()
+        bucket, key, version = system.split_path(path)
+        options = {**system.req_kw, **({"VersionId": version} if version else {}), "Range": f"bytes={start}-{end - 1}"}
+
+        async def request() -> None:
+            response = await system._call_s3("get_object", Bucket=bucket, Key=key, **options)
+            try:
+                size = int(response.get("ContentRange", "").rpartition("/")[2] or response["ContentLength"])
+                self._compare(Status(size, response.get("ETag")), expected)
+                if response["ContentLength"] != end - start:
+                    raise ValueError("the server does not send the part of the file that it is asked for")
+                while piece := await response["Body"].read(1 << 22):
+                    write(piece)
+            finally:
+                response["Body"].close()
+
+        self._run(system, request())
+
     def _get(self, start: int, end: int | None, write: Callable[[Any], Any], expected: Status | None) -> Status:
         """One request on fsspec's session. Its own `cat_file` would not notice a server that ignores the range."""
         system, _ = self._system()
         import aiohttp
         import yarl
-        from fsspec.asyn import sync
 
         options = {"read_bufsize": 1 << 22, **system.kwargs}
         if "timeout" not in system.client_kwargs:
@@ -226,10 +290,15 @@ class Remote:
             async with (await system.set_session()).get(url, auto_decompress=False, **options) as response:
                 if response.status not in (200, 206, 416):
                     raise _Refusal(response)
+                # Only an empty file lacks a first byte. Some servers also refuse a range that ends after the file.
+                if response.status == 416 and expected is None and end != 1 and not _says_empty(response):
+                    raise ConnectionError("the server refuses the range")
                 whole = response.status == 200
                 first, size = _extent(response, sized=end is not None)
                 status = Status(size, response.headers.get("ETag") or response.headers.get("Last-Modified"), not whole)
                 self._compare(status, expected or status)
+                if response.status == 416 and size:
+                    raise _Refusal(response)
                 stop = size if end is None else min(end, size)
                 if first > start:
                     raise ValueError(f"the server sent bytes from {first} on, not from {start}")
@@ -240,10 +309,14 @@ class Remote:
                     raise ConnectionError(f"the response ended at byte {first}")
                 return status
 
-        return sync(system.loop, request)  # type: ignore[no-any-return]
+        return self._run(system, request())
 
 
 _UNTOLD = 1 << 62
+
+
+def _says_empty(response: Any) -> bool:
+    return bool(response.headers.get("Content-Range") == "bytes */0")
 
 
 def _extent(response: Any, sized: bool) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
@@ -9,6 +10,15 @@ from typing import TypeVar
 T = TypeVar("T")
 
 MOST_THREADS = 64
+
+_exits: set[int] = set()
+# `atexit` runs only after the pools' threads have been joined. These hooks run before that.
+threading._register_atexit(lambda: _exits.add(os.getpid()))  # type: ignore[attr-defined]
+
+
+def exiting() -> bool:
+    """Whether the main thread has ended, and this is one of the pools' threads that it waits for."""
+    return os.getpid() in _exits and threading.current_thread().name.startswith("torch_poc-")
 
 
 @functools.cache
