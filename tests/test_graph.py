@@ -21,6 +21,7 @@ from torch_poc.core.node import SECRET, Node
 from torch_poc.core.ragged import Ragged
 from torch_poc.graph import catalog
 from torch_poc.ops.range import Range
+from torch_poc.storage.listing import Url
 from torch_poc.testing import check_resume, same
 
 
@@ -318,3 +319,19 @@ def test_a_registration_reaches_spawned_workers():
     pickled, fingerprint = pickle.dumps(tp.range(3).map(fn)), tp.range(3).map(fn).node.fingerprint
     del functions.by_name["graph.local"]
     assert pickle.loads(pickled).node.fingerprint == fingerprint
+
+
+def test_steps_that_unpickle_as_they_run_need_trust(tmp_path):
+    carried = tp.from_tensors({"__key__": "a", "pkl": pickle.dumps(7)}).decode(allow_pickle=True)
+    for dataset in (carried, tp.range(3).cache(tmp_path / "cache")):
+        with pytest.raises(tp.GraphError, match=r"unpickles.*trusted=True"):
+            again(dataset)
+        assert list(again(dataset, trusted=True)) == list(dataset)
+
+
+def test_listed_urls_and_partials_in_closures_lose_their_credentials():
+    url = Url.of("http://127.0.0.1:1/a.txt?signature=hunter2", None)
+    assert b"hunter2" not in tp.to_graph(tp.from_tensor_slices([url]))
+    reader = partial(tp.read_lines, storage_options={"key": "hunter2"})
+    rebuilt = again(tp.range(1).map(lambda _: reader), trusted=True)
+    assert next(iter(rebuilt)).keywords == {}

@@ -62,3 +62,7 @@ def test_mistakes_are_named():
         list(tp.range(3).scan(0, lambda state, x: state + x))
     ds = tp.range(2).scan(0, lambda state, x: (state, x or "a"), output_spec=tp.Spec((), int))
     assert (ds.element_spec, outcomes(iter(ds))) == (tp.Spec((), int), [Raised(TypeError), 1])
+
+
+def test_a_state_may_be_an_empty_numpy_string():
+    assert check_resume(tp.range(2).scan(np.str_(""), lambda state, _: (state, state))) == ["", ""]

@@ -1,6 +1,7 @@
 """Users' values as JSON data and back, with their types, so that a checkpoint holds them without a pickle."""
 
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,17 @@ from torch_poc.core import tree
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    """The values of a dense tensor of any dtype, in row-major order."""
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().reshape(-1))
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def tensor_of(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    flat = torch.frombuffer(bytearray(data), dtype=dtype).clone() if data else torch.empty(0, dtype=dtype, device="cpu")
+    return flat.reshape(tuple(shape))
 
 
 def encode(value: Any) -> Any:
@@ -22,10 +34,11 @@ def encode(value: Any) -> Any:
     if kind is bytes:
         return "bytes", base64.b64encode(value).decode()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
-        return "array", value.dtype.str, value.shape if kind is np.ndarray else None, encode(value.tobytes())
+        array = np.asarray(value)  # An empty string's own dtype has no size.
+        return "array", array.dtype.str, array.shape if kind is np.ndarray else None, encode(array.tobytes())
     if kind is torch.Tensor and value.layout is torch.strided:
-        data = value.detach().cpu().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy()
-        return "tensor", str(value.dtype).removeprefix("torch."), tuple(value.shape), str(value.device), encode(data)
+        dtype = str(value.dtype).removeprefix("torch.")
+        return "tensor", dtype, tuple(value.shape), str(value.device), encode(bytes_of(value))
     if tree.is_branch(kind):
         return "branch", kind.__name__, [(encode(key), encode(child)) for key, child in tree.children(value).items()]
     raise TypeError(
@@ -50,9 +63,7 @@ def decode(data: Any, like: Any = None) -> Any:
         return array[0] if shape is None else array.reshape(shape).copy()
     if tag == "tensor":
         dtype, shape, device, raw = parts
-        tensor = torch.empty(tuple(shape), dtype=vars(torch)[dtype], device="cpu")
-        tensor.view(-1).view(torch.uint8).numpy()[:] = decode(raw)
-        return tensor.to(device)
+        return tensor_of(decode(raw), vars(torch)[dtype], shape).to(device)
     return _decode_branch(parts[0], parts[1], like)
 
 

@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_poc.core import functions
+from torch_poc.core import functions, plain
 from torch_poc.core.node import Node
 from torch_poc.dataset import Dataset
 from torch_poc.graph import catalog
 from torch_poc.graph.catalog import GraphError
 from torch_poc.runtime import custom_devices
+
+_UNPICKLING = {"allow_pickle": "it unpickles its elements", "filename": "it unpickles its cache file"}
+"""The fields that make a step load pickles as it runs, which the graph may carry as data, or have written."""
 
 
 class Reader:
@@ -50,6 +53,9 @@ class Reader:
                 operator.index(arguments[field.name])
             elif field.type is Node and not isinstance(arguments.get(field.name), Node):
                 raise GraphError(f"its {field.name} is no step")
+        for name, what in _UNPICKLING.items():
+            if arguments.get(name) not in (None, False) and not self.trusted:
+                raise GraphError(f"{what}, which could run any code. Pass trusted=True if you trust the graph's author")
         return kind(**arguments)
 
     def _named(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -94,7 +100,7 @@ class Reader:
                 return np.frombuffer(bytearray(_data(text)), self.value(dtype)).reshape(shape)
             case "function", name:
                 return _function(name)
-            case "partial", [fn, list(arguments), keywords]:
+            case "partial", [fn, list(arguments), dict(keywords)] if "storage_options" not in keywords:
                 return functools.partial(self.value(fn), *self.value(arguments), **self._named(keywords))
             case "type", name:
                 return catalog.LEAF_TYPES[name]
@@ -147,5 +153,4 @@ def _device(name: str) -> Any:
 def _tensor(dtype: torch.dtype, data: bytes, shape: list[int], device: str) -> torch.Tensor:
     if torch.device(device).type not in ("cpu", "cuda") or str(dtype).startswith("torch.q"):
         raise GraphError(f"a graph holds no tensor of {dtype} on {device}")
-    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
-    return flat.reshape(shape).to(device, copy=True)
+    return plain.tensor_of(data, dtype, shape).to(device)

@@ -10,12 +10,13 @@ import cloudpickle
 import numpy as np
 import torch
 
-from torch_poc.core import functions
+from torch_poc.core import functions, plain
 from torch_poc.core.node import Node
 from torch_poc.dataset import Dataset
 from torch_poc.graph import catalog
 from torch_poc.graph.catalog import GraphError
 from torch_poc.runtime.custom_devices import CustomDevice
+from torch_poc.storage import redact
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
@@ -80,7 +81,9 @@ class Writer:
         if isinstance(value, Dataset):
             return {"dataset": self.step(value.node)}
         if isinstance(value, str) and type(value).__module__.startswith(f"{catalog.PACKAGE}."):
-            return {"str": value[:]}
+            return {"str": redact(value[:])}
+        if type(value) is functools.partial and "storage_options" in value.keywords:
+            return self._callable(value)
         name = catalog.name_of(type(value))
         return name and {"value": [name, self._fields(value)]}
 
@@ -88,9 +91,8 @@ class Writer:
         if type(value) is torch.Tensor and value.layout is torch.strided and value.device.type in ("cpu", "cuda"):
             if value.is_quantized or value.is_nested:
                 return None
-            flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().reshape(-1))
             device = "cpu" if self.strip_devices else str(value.device)
-            data = _text(flat.view(torch.uint8).numpy().tobytes())
+            data = _text(plain.bytes_of(value))
             return {"tensor": [str(value.dtype), list(value.shape), device, value.requires_grad, data]}
         if isinstance(value, np.dtype):
             return {"numpy dtype": self.value(np.lib.format.dtype_to_descr(value))}
