@@ -152,3 +152,22 @@ def test_ragged_padded_and_packed_batches_reach_a_gpu():
         [tp.resolve(batch) for batch in sequences().to("cuda").padded_batch(4)], list(sequences().padded_batch(4))
     )
     assert all(sequences().map(lambda x: x.is_cuda, device="cuda"))
+
+
+def test_padded_batch_refuses_a_shape_for_a_scalar():
+    with pytest.raises(ValueError, match="a scalar"):
+        tp.range(3).padded_batch(2, [None])
+    with pytest.raises(ValueError, match="a scalar"):
+        list(tp.range(3).map(abs).padded_batch(2, [3]))
+
+
+def test_padded_batch_takes_empty_lists_and_tensors_to_pad_with():
+    (batch,) = tp.from_tensor_slices([[[1, 2]], []]).padded_batch(2, padding_values=torch.tensor(-1))
+    assert batch.tolist() == [[[1, 2]], [[-1, -1]]]
+
+
+def test_integers_are_never_rounded_or_wrapped():
+    ds = tp.from_tensor_slices([[1], [2**63 + 1]])
+    for grouped in (ds.padded_batch(2), ds.pack(2)):
+        with pytest.raises(OverflowError):
+            list(grouped)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from numbers import Number
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -29,13 +31,16 @@ class Padder:
             return tree.rebuild(values[0], [self(column, allocate, (*path, key)) for key, column in columns.items()])
         kinds = set(map(type, values))
         if not all(issubclass(kind, torch.Tensor | np.ndarray | list) for kind in kinds):
+            if all(issubclass(kind, Number) for kind in kinds):
+                self._check_scalar(path)
             return collate(values, allocate, path)
         if not isinstance(values[0], torch.Tensor) and not is_numeric(values):
             return gathered(values)
         rows = _rows(values, kinds)
-        shapes = [row.shape for row in rows]
+        shapes = list(map(_SHAPE, rows))
         shape = self._shape(distinct := set(shapes), path)
         fill = _at(self.fills, path) or 0
+        fill = fill.item() if isinstance(fill, torch.Tensor) else fill
         out, target = _output(rows, (len(rows), *shape), allocate)
         if not (out.is_floating_point() or out.is_complex()) and np.array(fill).astype(_int_dtype(out)) != fill:
             raise ValueError(f"cannot pad {tree.field_name(path)} with {fill}, which is no {out.dtype}.")
@@ -53,14 +58,21 @@ class Padder:
         return [self.limit if size in (None, -1) else size for size in (given if type(given) is tuple else [given])]
 
     def _shape(self, shapes: set[tuple[int, ...]], path: tuple[Any, ...]) -> list[int]:
-        wanted = self._wanted(max(map(len, shapes)), path)
-        for shape in sorted(shapes):
-            if len(shape) != len(wanted) or any(w is not None and s > w for s, w in zip(shape, wanted, strict=True)):
-                raise ValueError(f"cannot pad {tree.field_name(path)} of shape {tuple(shape)} to {tuple(wanted)}.")
-        return [max(sizes) if w is None else w for w, *sizes in zip(wanted, *shapes, strict=True)]
+        wanted = self._wanted(max(ranks := set(map(len, shapes))), path)
+        largest = list(map(max, zip(*shapes, strict=False)))
+        if ranks != {len(wanted)} or _exceeds(largest, wanted):
+            shape = next(s for s in sorted(shapes) if len(s) != len(wanted) or _exceeds(s, wanted))
+            raise ValueError(f"cannot pad {tree.field_name(path)} of shape {tuple(shape)} to {tuple(wanted)}.")
+        return [size if w is None else w for w, size in zip(wanted, largest, strict=True)]
+
+    def _check_scalar(self, path: tuple[Any, ...]) -> None:
+        if type(given := _at(self.shapes, path)) is tuple and given:
+            raise ValueError(f"cannot pad {tree.field_name(path)}, a scalar, to {given}.")
 
     def spec(self, spec: Any, count: int | None) -> Any:
         def padded(path: tuple[Any, ...], leaf: Spec) -> Spec:
+            if leaf.shape == () and isinstance(leaf.dtype, torch.dtype):
+                self._check_scalar(path)
             if not leaf.shape or not isinstance(leaf.dtype, torch.dtype):
                 return leaf.stacked(count)
             wanted = self._wanted(len(leaf.shape), path)
@@ -71,9 +83,13 @@ class Padder:
         return None if spec is None else tree.unflatten(spec, [padded(*pair) for pair in tree.named_leaves(spec)])
 
 
+def _exceeds(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    return any(w is not None and size > w for size, w in zip(shape, wanted, strict=True))
+
+
 def _fill(out: Any, rows: Sequence[Any], shapes: list[Any], distinct: set[Any], fill: Any) -> None:
     """Write each byte of `out` once."""
-    if isinstance(out, np.ndarray) and out.ndim > 1 and {shape[1:] for shape in distinct} == {out.shape[2:]}:
+    if isinstance(out, np.ndarray) and (out.ndim == 2 or {s[1:] for s in distinct if s} == {out.shape[2:]}):
         margin = np.full(out.shape[1:], fill, out.dtype)  # Rows and margins lie end to end, so one call does it.
         margins = {shape: margin[shape[0] :] for shape in distinct}
         pieces = [*rows, *rows]
@@ -104,12 +120,17 @@ def _rows(values: Sequence[Any], kinds: set[type]) -> Sequence[Any]:
     if kinds == {np.ndarray}:
         return values
     try:
-        return [v.numpy() if isinstance(v, torch.Tensor) else np.asarray(v) if len(v) else _NOTHING for v in values]
+        rows = [v.numpy() if isinstance(v, torch.Tensor) else np.asarray(v) for v in values]
     except (TypeError, RuntimeError):  # On a GPU, in a dtype that NumPy lacks, or with a gradient.
         return [torch.as_tensor(v) for v in values]
+    if list in kinds and not all(map(np.size, rows)):  # An empty list has no dtype or rank of its own.
+        like = next((row for row in rows if row.size and row.ndim), _NOTHING)
+        return [like[:0] if type(v) is list and not v else row for v, row in zip(values, rows, strict=True)]
+    return rows
 
 
 _NOTHING = np.empty(0, np.int64)
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 
 def _output(rows: Sequence[Any], shape: tuple[int, ...], allocate: Allocator) -> tuple[torch.Tensor, Any]:
@@ -117,7 +138,9 @@ def _output(rows: Sequence[Any], shape: tuple[int, ...], allocate: Allocator) ->
     if isinstance(rows[0], torch.Tensor):
         out = rows[0].new_empty(shape, dtype=reduce(torch.promote_types, {row.dtype for row in rows}))
         return out, out
-    dtype = np.result_type(*({row.dtype for row in rows if row is not _NOTHING} or {np.int64}))
+    dtype = np.result_type(*(dtypes := set(map(_DTYPE, rows))))
+    if dtype.kind == "f" and all(each.kind in "biu" for each in dtypes):  # NumPy would round them.
+        raise OverflowError("cannot pad uint64 beside signed integers: no dtype holds both.")
     if (found := torch_dtype(dtype)) is None:
         raise TypeError(f"cannot pad values of dtype {dtype}.")
     out = allocate(shape, found)

@@ -59,9 +59,11 @@ class Layout:
             found = "a tuple" if isinstance(element, tuple) else f"of shapes {[array.shape for array in arrays]}"
             raise ValueError(f"a document must be a sequence of numbers, or a dict of equally long ones, not {found}.")
         if size and tuple(form) not in self.fitting:
+            if wide := [array for array in arrays if array.dtype == np.uint64]:
+                _check_int64(wide)
             names = form[: len(arrays)]
             self._check([(name, array.dtype, array.shape[1:]) for name, array in zip(names, arrays, strict=True)])
-            if names != self.names:
+            if names != self.names or wide:
                 return size, [arrays[names.index(name)] for name in self.names]
             self.fitting.add(tuple(form))
         return size, arrays
@@ -120,6 +122,11 @@ class Layout:
         for i, out in enumerate(fields):
             np.concatenate([arrays[i][start:stop] for arrays, start, stop in segments], out=out, casting="unsafe")
         return outs
+
+
+def _check_int64(arrays: Sequence[NDArray[np.uint64]]) -> None:
+    if (largest := max(int(array.max(initial=0)) for array in arrays)) >> 63:
+        raise OverflowError(f"cannot pack {largest}, which does not fit in int64.")
 
 
 class Packed(Block):

@@ -13,6 +13,10 @@ class PaddedBatch(Batch):
     padded_shapes: Any = None
     padding_values: Any = None
 
+    def __post_init__(self) -> None:
+        if self.padded_shapes is not None:
+            self.spec()
+
     def combine(self) -> Padder:
         return Padder(self.padded_shapes, self.padding_values)
 
