@@ -1,6 +1,5 @@
 """batch: consecutive elements stacked into one."""
 
-import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,8 +13,7 @@ from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.context import Context
 from torch_poc.core.cursor import BLOCK_ELEMENTS, Cursor, Relay, State, read_fully
 from torch_poc.core.node import INFINITE, UNKNOWN, Step
-
-log = logging.getLogger("torch_poc")
+from torch_poc.ops.dropping import fault_among
 
 Combine: TypeAlias = Callable[[list[Any], Allocator], Any]
 """A built-in, pure way to make one batch of some elements. All but `as_list` copy them."""
@@ -50,7 +48,7 @@ class Batch(Step):
         return None if self.stack else as_list
 
     def open(self, ctx: Context, state: State) -> Cursor:
-        return _BatchCursor(self, ctx.open(self.input, state and state[0]))
+        return _BatchCursor(self, ctx, ctx.open(self.input, state and state[0]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,16 +61,9 @@ class Grouped(Step):
 
 
 class _BatchCursor(Relay):
-    def __init__(self, step: Batch, input: Cursor) -> None:
-        self.step, self.input, self.combine = step, input, step.combine()
+    def __init__(self, step: Batch, ctx: Context, input: Cursor) -> None:
+        self.step, self.ctx, self.input, self.combine = step, ctx, input, step.combine()
         self.fault: Exception | None = None
-
-    def _dropped(self, rest: Block) -> None:
-        """No batch can carry these failures. Damage is logged, and anything else raised after the last batch."""
-        for failure in rest.failures.values():
-            if failure.damage:
-                log.warning("%s drops a last, short batch, and this error in it: %r", self.step.label(), failure.error)
-            self.fault = self.fault or (None if failure.damage else failure.error)
 
     def read(self, n: int) -> Block:
         size = self.step.batch_size
@@ -83,7 +74,7 @@ class _BatchCursor(Relay):
             rows = join([rows, read_fully(self.input, rest)])
         count = self.step.count_of(len(rows))
         if count * size < len(rows):
-            self._dropped(rows[count * size :])
+            self.fault = fault_among(rows[count * size :].failures.values(), self.step, self.ctx)
         if not count:
             return EMPTY if self.fault is None else self.read(n)
         bounds = np.minimum(np.arange(count + 1) * min(size, len(rows)), len(rows))

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -170,6 +170,10 @@ class Pending(Block):
 
     def __init__(self, step: Elementwise, seed: int, input: Block, positions: Indices) -> None:
         self.step, self.seed, self.input, self.positions = step, seed, input, positions
+
+    @property
+    def failures(self) -> Mapping[int, Failure]:  # type: ignore[override]
+        return self.input.failures
 
     def __len__(self) -> int:
         return len(self.positions)

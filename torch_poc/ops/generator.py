@@ -16,8 +16,10 @@ from torch_poc.core.block import EMPTY, Block, Objects
 from torch_poc.core.context import Context
 from torch_poc.core.copies import copied
 from torch_poc.core.cursor import Cursor, Pacer, State
-from torch_poc.core.errors import CheckpointError, Failure, annotate
+from torch_poc.core.errors import CheckpointError, annotate
 from torch_poc.core.node import NEUTRAL, Node
+from torch_poc.core.selection import Selection
+from torch_poc.ops.dropping import Breakable
 from torch_poc.ops.elementwise import MOST_CALLS, call_each, checker, watching
 
 _readers: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
@@ -44,11 +46,15 @@ class FromGenerator(Node):
     def spec(self) -> Any:
         return self.output_spec
 
-    def open(self, ctx: Context, state: State) -> Cursor:
+    def open(self, ctx: Context, state: State) -> Breakable:
         return _GeneratorCursor(self, ctx, *(state or (0, False, None)))
 
+    def select(self, ctx: Context, state: State, selection: Selection) -> Cursor:
+        inner, passed = state or (None, 0)
+        return self.open(ctx, inner).picked(selection, passed)
 
-class _GeneratorCursor(Cursor):
+
+class _GeneratorCursor(Breakable):
     """Starts at its first read. A generator that has raised cannot go on, so its error is never ignored."""
 
     def __init__(self, step: FromGenerator, ctx: Context, count: int, ended: bool, origin: Any) -> None:
@@ -77,6 +83,8 @@ class _GeneratorCursor(Cursor):
         return iterator  # type: ignore[no-any-return]
 
     def read(self, n: int) -> Block:
+        if self.fault is not None:
+            raise self.fault
         if self.ended:
             return EMPTY
         step, items, start = self.step, list[Any](), perf_counter()
@@ -91,14 +99,14 @@ class _GeneratorCursor(Cursor):
                 self.ended = len(items) < n
             except Exception as error:
                 note = f"in {step.label()}, at element {self.count + len(items)}"
-                items.append(Failure(annotate(error, note), damage=False))
-                self.ended = True
+                items += self.break_off(annotate(error, note), self.count + len(items))
+                self.ended = self.fault is None
         block = Objects.of(items)
         if check := checker(step.name, step.output_spec):
             block = call_each(step, block, block, self.count, check)
         self.count += len(items)
         self.pacer.note(len(items), perf_counter() - start, block.nbytes)
-        return block
+        return block or self.read(n)
 
     def state(self) -> State:
         return self.count, self.ended, self.origin

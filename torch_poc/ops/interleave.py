@@ -204,7 +204,7 @@ class _InterleaveCursor(Relay):
         for guard in self.ctx.guards:
             guard(node)
         node = node if self.step._plan_inner is None else self.step._plan_inner(node)
-        return Context(run, (*key, position), *rest).open(node, state)  # type: ignore[arg-type]
+        return type(self.ctx)(run, (*key, position), *rest).open(node, state)  # type: ignore[arg-type]
 
     def _start_next(self, slot: _Slot) -> bool:
         source, position = self.input.state(), self.position

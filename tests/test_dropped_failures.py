@@ -1,0 +1,66 @@
+"""An error that cuts a stream short is raised, even where a step leaves its position out."""
+
+import pytest
+from helpers import fails_on, plain
+
+import torch_poc as tp
+from torch_poc.testing import check_resume
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*external state")
+
+
+def breaks():
+    yield from range(4)
+    raise KeyError("broken")
+
+
+def before_error(ds, error, match):
+    found = []
+    with pytest.raises(error, match=match):
+        found.extend(ds)
+    return plain(found)
+
+
+STEPS = {
+    "batch": (lambda ds: ds.batch(2, drop_last=True), [[0, 1], [2, 3]]),
+    "window": (lambda ds: ds.window(2, drop_last=True), [[0, 1], [2, 3]]),
+    "gap": (lambda ds: ds.repeat().window(1, 3), [[0], [3]]),
+    "stride": (lambda ds: ds.window(2, 3, 2), [[0, 2], [3]]),
+    "shard": (lambda ds: ds.map(abs).shard(2, 1), [1, 3]),
+    "own shard": (lambda ds: ds.shard(2, 0), [0, 2]),
+    "skip": (lambda ds: ds.skip(7), []),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_stream_that_breaks_off_does_not_pass_for_a_whole_one(step, random_blocks):
+    then, expected = STEPS[step]
+    assert before_error(then(tp.from_generator(breaks)), KeyError, "broken") == expected
+    short = tp.range(9).filter(lambda x: x < 4).assert_cardinality(9)
+    assert before_error(then(short), ValueError, "has 4 elements") == expected
+
+
+def test_an_error_beyond_what_is_wanted_is_not_raised():
+    assert list(tp.from_generator(breaks).shard(2, 1).take(2)) == [1, 3]
+    assert list(tp.zip(tp.from_generator(breaks), tp.range(4))) == [(i, i) for i in range(4)]
+
+
+@pytest.mark.parametrize("calls", [None, 2])
+@pytest.mark.parametrize("step", ["batch", "window"])
+def test_a_truncated_file_is_an_error_unless_errors_are_ignored(step, calls, tmp_path, caplog):
+    path = tmp_path / "a.tfrecord"
+    tp.write_tfrecord(path, [b"x" * n for n in range(5)])
+    path.write_bytes(path.read_bytes()[:-3])
+    then, expected = STEPS[step]
+    ds = then(tp.read_tfrecord(path).map(len, num_parallel_calls=calls))
+    assert before_error(ds, tp.DataError, "record 4") == expected
+    assert plain(list(tp.range(1).flat_map(lambda _: ds).ignore_errors())) == expected
+    assert "record 4" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1), (2, 3, 2), (3, 2, 2), (1, 4, 1)])
+def test_a_window_does_not_raise_again_what_an_earlier_one_held(shape, random_blocks):
+    size, shift, stride = shape
+    windows = [range(i, i + size * stride, stride) for i in range(0, 9 - (size - 1) * stride, shift)]
+    ds = tp.range(9).map(fails_on(windows[-1][-1], error=TimeoutError)).window(*shape, drop_last=True)
+    assert len(check_resume(ds)) == len(windows)
