@@ -62,5 +62,10 @@ def test_a_truncated_file_is_an_error_unless_errors_are_ignored(step, calls, tmp
 def test_a_window_does_not_raise_again_what_an_earlier_one_held(shape, random_blocks):
     size, shift, stride = shape
     windows = [range(i, i + size * stride, stride) for i in range(0, 9 - (size - 1) * stride, shift)]
-    ds = tp.range(9).map(fails_on(windows[-1][-1], error=TimeoutError)).window(*shape, drop_last=True)
+    source = tp.range(9).filter(lambda _: True).map(fails_on(windows[-1][-1], error=tp.DataError))
+    ds = source.window(*shape, drop_last=True)
     assert len(check_resume(ds)) == len(windows)
+
+
+def test_windows_of_an_indexed_source_skip_their_gaps():
+    assert list(tp.range(10**15).window(1, 5 * 10**14)) == [[0], [5 * 10**14]]

@@ -50,6 +50,9 @@ class _WindowCursor(Relay):
 
     def _let_go(self, start: int, n: int) -> None:
         """Pass over up to `n` elements from the position `start`, which no further window will hold."""
+        if self.step.input.indexable:  # No error can cut it short, so nothing need be computed.
+            self.input.skip(n)
+            return
         step, starts = self.step, range(0, self.count * self.step.shift, self.step.shift)
         stop, offsets = start + n, range(0, step.span, step.stride)
         while self.fault is None and start < stop and (block := self.input.read(stop - start)):
