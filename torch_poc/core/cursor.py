@@ -14,6 +14,8 @@ State: TypeAlias = Any
 BLOCK_ELEMENTS = 1 << 16
 BLOCK_BYTES = 4 << 20
 BLOCK_SECONDS = 0.004
+CALL_BYTES = 1 << 20
+"""For a block that a user's function gets: it is then still in the core's cache from being loaded."""
 
 
 @dataclass(frozen=True)
@@ -176,15 +178,15 @@ class Lookahead(Relay):
 class Pacer:
     """Sizes blocks: one element at first, and more only while they come quickly and stay small."""
 
-    def __init__(self, seconds: float = BLOCK_SECONDS) -> None:
+    def __init__(self, seconds: float = BLOCK_SECONDS, nbytes: int = BLOCK_BYTES) -> None:
         self.size = 1
-        self.seconds = seconds
+        self.seconds, self.nbytes = seconds, nbytes
 
     def note(self, count: int, seconds: float, nbytes: int) -> None:
         """Learn from what a block of `count` elements cost."""
-        if count < self.size and seconds < 2e-4 and nbytes * self.size < count * BLOCK_BYTES:
+        if count < self.size and seconds < 2e-4 and nbytes * self.size < count * self.nbytes:
             return  # A short read is mostly fixed cost, and says nothing about a full one.
-        fits = count * min(self.seconds / max(seconds, 1e-9), BLOCK_BYTES / max(nbytes, 1))
+        fits = count * min(self.seconds / max(seconds, 1e-9), self.nbytes / max(nbytes, 1))
         self.size = max(1, int(min(fits, max(8 * count, self.size), BLOCK_ELEMENTS)))
 
     def read(self, cursor: Cursor, n: int = BLOCK_ELEMENTS) -> Block:

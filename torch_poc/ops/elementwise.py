@@ -15,7 +15,7 @@ from torch_poc.core import spec
 from torch_poc.core.block import Block, Index, Indices, Objects, join
 from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.context import Context
-from torch_poc.core.cursor import Cursor, Pacer, Relay, State
+from torch_poc.core.cursor import CALL_BYTES, Cursor, Pacer, Relay, State
 from torch_poc.core.errors import Failure, annotate
 from torch_poc.core.node import NEUTRAL, Node, Step
 from torch_poc.core.selection import Selection
@@ -138,7 +138,7 @@ class _ElementwiseCursor(Relay):
     def __init__(self, step: Elementwise, ctx: Context, input: Cursor, selection: Selection, count: int) -> None:
         self.step, self.ctx, self.input, self.selection, self.count = step, ctx, input, selection, count
         self.seed = step.seed_in(ctx)
-        self.pacer = Pacer()
+        self.pacer = Pacer(nbytes=CALL_BYTES)
 
     def read(self, n: int) -> Block:
         step, fn = self.step, self.step.user_function

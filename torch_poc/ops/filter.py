@@ -10,7 +10,7 @@ import numpy as np
 
 from torch_poc.core.block import Block, Indices, Objects
 from torch_poc.core.context import Context
-from torch_poc.core.cursor import Cursor, State
+from torch_poc.core.cursor import CALL_BYTES, Cursor, State
 from torch_poc.core.node import NEUTRAL, UNKNOWN, Node, Step
 from torch_poc.ops.elementwise import Elementwise
 from torch_poc.ops.judging import Judging
@@ -57,6 +57,7 @@ class Judge(Elementwise):
 
 class _FilterCursor(Judging):
     step: Filter
+    most_bytes = CALL_BYTES
 
     def judge(self, block: Block, loaded: Objects) -> tuple[Block, bytes]:
         judged = self.step._judged

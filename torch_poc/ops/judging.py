@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from torch_poc.core.block import EMPTY, Block, Columns, Objects, Zipped, join
 from torch_poc.core.context import Context
-from torch_poc.core.cursor import Ahead, Cursor, Overflow, Pacer, Relay, State
+from torch_poc.core.cursor import BLOCK_BYTES, Ahead, Cursor, Overflow, Pacer, Relay, State
 from torch_poc.core.errors import CheckpointError
 from torch_poc.core.node import Step
 from torch_poc.ops.elementwise import MOST_CALLS, call_each, watching
@@ -50,6 +50,7 @@ class Judging(Relay):
     """
 
     most = MOST_CALLS
+    most_bytes = BLOCK_BYTES
 
     def __init__(self, step: Step, ctx: Context, state: State) -> None:
         self.step, self.ctx = step, ctx
@@ -58,7 +59,7 @@ class Judging(Relay):
         inner, self.seen, self.checksum = state or (None, 0, 0)
         self.input = ctx._replace(decides=True).open(step.input, inner)
         self.witness = Witness(step, ctx)
-        self.pacer = Pacer()
+        self.pacer = Pacer(nbytes=self.most_bytes)
         self.ended = False
         self.repeatable = True
         """False after a passing fault, which a restore would not meet again."""

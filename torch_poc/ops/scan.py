@@ -10,7 +10,7 @@ from torch_poc.core import plain
 from torch_poc.core.block import Block
 from torch_poc.core.context import Context
 from torch_poc.core.copies import IMMUTABLE, copied
-from torch_poc.core.cursor import Cursor, Pacer, Relay, State
+from torch_poc.core.cursor import CALL_BYTES, Cursor, Pacer, Relay, State
 from torch_poc.core.node import NEUTRAL, Step
 from torch_poc.ops.elementwise import MOST_CALLS, call_each, checker, watching
 
@@ -39,7 +39,7 @@ class Scan(Step):
 class _ScanCursor(Relay):
     def __init__(self, step: Scan, ctx: Context, value: Any, input: Cursor, seen: int, saved: Any) -> None:
         self.step, self.ctx, self.value, self.input, self.seen, self.saved = step, ctx, value, input, seen, saved
-        self.pacer = Pacer()
+        self.pacer = Pacer(nbytes=CALL_BYTES)
 
     def read(self, n: int) -> Block:
         step, ctx, fn, value, start = self.step, self.ctx, self.step.scan_func, self.value, perf_counter()

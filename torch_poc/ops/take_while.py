@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_poc.core.block import Block, Objects
 from torch_poc.core.context import Context
-from torch_poc.core.cursor import Cursor, State
+from torch_poc.core.cursor import CALL_BYTES, Cursor, State
 from torch_poc.ops.filter import Uncounted
 from torch_poc.ops.judging import Judging
 
@@ -25,6 +25,7 @@ class TakeWhile(Uncounted):
 
 class _TakeWhileCursor(Judging):
     step: TakeWhile
+    most_bytes = CALL_BYTES
 
     def judge(self, block: Block, loaded: Objects) -> tuple[Block, bytes]:
         predicate, going = self.step.predicate, True
