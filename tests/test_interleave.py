@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from helpers import fails_on, interleaved, text_of
+from helpers import fails_on, interleaved, plain, text_of
 
 import torch_poc as tp
 from torch_poc.testing import Raised, check_resume, outcomes
@@ -77,3 +77,12 @@ def test_a_restore_into_other_inner_datasets_is_refused():
     outcomes(iterator, 3)
     with pytest.raises(tp.CheckpointError, match="has changed"):
         iter(tp.range(2).interleave(lambda i: tp.range(8), 2)).load_state_dict(iterator.state_dict())
+
+
+def test_failed_batches_do_not_make_the_order_depend_on_workers():
+    def batches(i):
+        return tp.range(10 * i, 10 * i + 10).map(fails_on(2, 14)).batch(2)
+
+    ds = tp.range(3).interleave(batches, 2, 2).ignore_errors()
+    ahead = tp.range(3).interleave(lambda i: batches(i).prefetch(), 2, 2).ignore_errors()
+    assert plain(list(ds)) == plain(list(ahead)) == plain(list(tp.DataLoader(ds, batch_size=None, num_workers=2)))

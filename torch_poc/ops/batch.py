@@ -1,17 +1,19 @@
 """batch: consecutive elements stacked into one."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from torch_poc.core import tree
-from torch_poc.core.block import EMPTY, Block, Index, Indices, Objects, join
+from torch_poc.core.block import EMPTY, NO_FAILURES, Block, Index, Indices, Objects, join
 from torch_poc.core.collate import Allocator, heap
 from torch_poc.core.context import Context
 from torch_poc.core.cursor import BLOCK_ELEMENTS, Cursor, Relay, State, read_fully
+from torch_poc.core.errors import Failure
 from torch_poc.core.node import INFINITE, UNKNOWN, Step
 from torch_poc.ops.dropping import fault_among
 
@@ -96,6 +98,14 @@ class Batches(Block):
     def __init__(self, rows: Block, bounds: Indices, combine: Combine | None = None) -> None:
         self.rows = rows if len(rows) == bounds[-1] else rows[: int(bounds[-1])]
         self.bounds, self.combine = bounds, combine
+
+    @cached_property
+    def failures(self) -> Mapping[int, Failure]:  # type: ignore[override]
+        """The batches that hold a failed row. `interleave` must see them, whether or not a worker has stacked them."""
+        if not (known := self.rows.failures):
+            return NO_FAILURES
+        places = sorted(known, key=lambda i: (not known[i].damage, -i))  # A batch's last entry is its failure.
+        return {int(np.searchsorted(self.bounds, i, "right")) - 1: known[i] for i in places}
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
