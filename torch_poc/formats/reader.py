@@ -35,14 +35,15 @@ class FileSource(Node):
 
     def identity(self) -> dict[str, str]:
         """`interleave` asks for each file, so this relies on a format's options being plain values."""
-        return {name: repr(getattr(self, name)) for name in _deciding(type(self))} | self.file.identity
+        names = _deciding(type(self))  # type: ignore[arg-type]
+        return {name: repr(getattr(self, name)) for name in names} | self.file.identity
 
     def label(self) -> str:
         return f"{self.name}({self.path!r})"
 
 
 @cache
-def _deciding(kind: type) -> list[str]:
+def _deciding(kind: type[FileSource]) -> list[str]:
     return [f.name for f in fields(kind) if "neutral" not in f.metadata]
 
 
