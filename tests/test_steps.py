@@ -11,6 +11,7 @@ import torch
 from helpers import eventually, fails_on, plain, text_of
 
 import torch_poc as tp
+from torch_poc.core.cursor import Pacer
 from torch_poc.runtime.generators import get_states, set_states
 from torch_poc.testing import Raised, check_resume, outcomes, same
 
@@ -169,3 +170,10 @@ def test_generator_states_are_exact_between_any_two_draws(kind):
         assert [set_states(states) or np.random.randn() for states, _ in draws] == [value for _, value in draws]
     finally:
         np.random.set_bit_generator(original)
+
+
+def test_a_pacer_grows_though_its_reads_come_back_short():
+    pacer = Pacer()
+    for _ in range(20):
+        pacer.note(max(1, pacer.size // 2), 1e-5 + 1e-7 * pacer.size, pacer.size)
+    assert pacer.size > 1000

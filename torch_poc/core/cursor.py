@@ -12,6 +12,8 @@ State: TypeAlias = Any
 """A position: None for the start, or numbers, strings, nodes and `Ahead`s in nested tuples. Never changed."""
 
 BLOCK_ELEMENTS = 1 << 16
+LOADED_ELEMENTS = 512
+"""Made at a time for a consumer. Many more would live long enough to cause full garbage collections."""
 BLOCK_BYTES = 4 << 20
 BLOCK_SECONDS = 0.004
 CALL_BYTES = 1 << 20
@@ -99,7 +101,7 @@ class Buffer(Relay):
         """How many of the held elements fill a block once loaded; one at least."""
         if self._each is None:
             self._each = self.block.loaded_nbytes // len(self.block) + 1
-        return max(1, BLOCK_BYTES // self._each)
+        return max(1, min(BLOCK_BYTES // self._each, LOADED_ELEMENTS))
 
     def read(self, n: int) -> Block:
         n = min(n, self.fill(n))
@@ -184,10 +186,10 @@ class Pacer:
 
     def note(self, count: int, seconds: float, nbytes: int) -> None:
         """Learn from what a block of `count` elements cost."""
-        if count < self.size and seconds < 2e-4 and nbytes * self.size < count * self.nbytes:
-            return  # A short read is mostly fixed cost, and says nothing about a full one.
         fits = count * min(self.seconds / max(seconds, 1e-9), self.nbytes / max(nbytes, 1))
-        self.size = max(1, int(min(fits, max(8 * count, self.size), BLOCK_ELEMENTS)))
+        if count < self.size and seconds < 2e-4 and nbytes * self.size < count * self.nbytes:
+            fits = max(fits, self.size)  # A short read is mostly fixed cost, and says nothing against a full one.
+        self.size = max(1, int(min(fits, max(8 * count, 2 * self.size), BLOCK_ELEMENTS)))
 
     def read(self, cursor: Cursor, n: int = BLOCK_ELEMENTS) -> Block:
         start = perf_counter()

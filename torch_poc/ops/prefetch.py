@@ -10,7 +10,7 @@ import torch
 
 from torch_poc.core.block import EMPTY, Block
 from torch_poc.core.context import Context
-from torch_poc.core.cursor import BLOCK_ELEMENTS, Buffer, Cursor, Pacer, State
+from torch_poc.core.cursor import LOADED_ELEMENTS, Buffer, Cursor, Pacer, State
 from torch_poc.core.node import AUTOTUNE, NEUTRAL, Step
 from torch_poc.core.selection import Selection
 from torch_poc.ops.random_map import reseeds_this_process
@@ -73,7 +73,7 @@ class _PrefetchCursor(Cursor):
             return self.limit - self.count
         self.was_full |= len(self.queue) >= self.depth
         full = len(self.queue) >= self.depth or (len(self.queue) >= 2 and self.nbytes >= self.budget)
-        return 0 if full else BLOCK_ELEMENTS
+        return 0 if full or self.count >= 2 * LOADED_ELEMENTS else LOADED_ELEMENTS
 
     def fullness(self) -> float:
         """The share of the queue's places that hold finished work."""

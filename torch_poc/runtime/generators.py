@@ -27,7 +27,7 @@ def get_states() -> tuple[Any, ...]:
 def _numpy_state() -> tuple[Any, ...] | str:
     """NumPy takes 30 µs to say, and a worker asks after every batch; so the raw state is compared first."""
     global _last_numpy
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist)
     raw, last = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES), _last_numpy
