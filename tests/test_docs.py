@@ -1,6 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+import runpy
 
 import pytest
 from helpers import ROOT, run_python
@@ -21,3 +22,7 @@ def test_code_runs_in_order_in_an_empty_folder(page, tmp_path):
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_current():
+    assert runpy.run_path(ROOT / "docs/make_api.py")["page"]() == (ROOT / "docs/api.md").read_text()
