@@ -20,6 +20,7 @@ T load(const char* from) {
 }
 
 inline int64_t address(const char* pointer) { return reinterpret_cast<int64_t>(pointer); }
+inline const char* end_of(Bytes bytes) { return bytes.data() + bytes.size(); }
 inline Bytes bytes_at(int64_t address, int64_t size) { return {reinterpret_cast<const char*>(address), size_t(size)}; }
 
 // Why a scan stopped. torch_poc/formats/framing.py has the same numbers.

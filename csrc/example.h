@@ -71,7 +71,7 @@ class Wire {
 
 constexpr uint64_t kFirst = Wire::tag(1, Wire::kDelimited), kSecond = Wire::tag(2, Wire::kDelimited);
 
-// torch_poc/formats/example_parser.py has the same numbers. Kinds are a Feature's field numbers.
+// torch_poc/formats/features.py has the same numbers. Kinds are a Feature's field numbers.
 enum Kind : int64_t { kNoKind, kBytes, kFloat, kInt64 };
 enum Form : int64_t { kFixed, kVariable, kFixedSteps, kVariableSteps };
 enum Fault : int64_t { kNoFault, kMalformed, kMissing, kWrongKind, kWrongCount };
@@ -87,18 +87,21 @@ struct Wanted {
   bool fits(int64_t count) const { return form == kFixed || form == kFixedSteps ? count == unit : count % unit == 0; }
 };
 
-// Calls `visit(entry, key)` for each entry of a record's map of features, or of feature lists.
+// Calls `visit(entry)` for each entry of a record's map of features, or of feature lists.
 template <typename Visit>
 void each_entry(Bytes record, bool lists, bool& sound, Visit visit) {
   for (Wire example(record, sound); example.next();) {
     if (example.field != (lists ? kSecond : kFirst)) continue;
     for (Wire map(example.value, sound); map.next();) {
-      if (map.field != kFirst) continue;
-      Bytes key;
-      for (Wire entry(map.value, sound); entry.next();) key = entry.field == kFirst ? entry.value : key;
-      visit(map.value, key);
+      if (map.field == kFirst) visit(map.value);
     }
   }
+}
+
+inline Bytes key_of(Bytes entry, bool& sound) {
+  Bytes key;
+  for (Wire wire(entry, sound); wire.next();) key = wire.field == kFirst ? wire.value : key;
+  return key;
 }
 
 // Calls `visit(message)` for each value of a map entry. Protobuf merges them, should there be several.
@@ -127,38 +130,51 @@ void each_list(Bytes feature, bool& sound, Visit visit) {
   }
 }
 
-// Calls `visit(run)` for each run of a list: a string, or numbers end to end. An unpacked number is a run of one.
+// Calls `visit(run, packed)` for each run of a list: a string, or numbers end to end. An unpacked number is one.
 template <typename Visit>
 void each_run(Kind kind, Bytes list, bool& sound, Visit visit) {
   const uint64_t unpacked = kind == kBytes ? kFirst : Wire::tag(1, kind == kFloat ? Wire::kFixed32 : Wire::kVarint);
   for (Wire wire(list, sound); wire.next();) {
-    if (wire.field == kFirst || wire.field == unpacked) visit(wire.value);
+    if (wire.field == kFirst || wire.field == unpacked) visit(wire.value, wire.field == kFirst);
   }
 }
 
 // The top bit of each byte that ends a varint.
 inline uint64_t last_bytes(uint64_t word) { return ~word & 0x8080808080808080u; }
+inline int64_t number_of(uint64_t ends) { return (ends >> 7) * 0x0101010101010101u >> 56; }
 
-inline int64_t count_in(Kind kind, Bytes run, bool& sound) {
+// The first eight bytes of a run, and then zeros if it is shorter. Memory can be read up to `limit`.
+inline uint64_t first_word(Bytes run, const char* limit) {
+  uint64_t word = 0;
+  if (limit - run.data() >= 8) {
+    word = load<uint64_t>(run.data());
+  } else {
+    for (size_t i = 0; i < run.size(); ++i) word |= uint64_t(uint8_t(run[i])) << 8 * i;
+  }
+  return word & ~uint64_t(0) >> (64 - 8 * std::min<size_t>(run.size(), 8));
+}
+
+inline int64_t count_in(Kind kind, Bytes run, const char* limit, bool& sound) {
   if (kind == kBytes) return 1;
   if (kind == kFloat) return sound &= run.size() % 4 == 0, run.size() / 4;
+  if (run.empty()) return 0;
+  sound &= uint8_t(run.back()) < 0x80;
   int64_t count = 0, length = 0;  // Of the unfinished number. None has over ten bytes.
-  for (; run.size() >= 8; run.remove_prefix(8)) {
-    const uint64_t ends = last_bytes(load<uint64_t>(run.data()));
+  const auto take = [&](uint64_t word) {
+    const uint64_t ends = last_bytes(word);
     sound &= length + (ends ? __builtin_ctzll(ends) / 8 : 8) < 10;
     length = ends ? __builtin_clzll(ends) / 8 : length + 8;
-    count += (ends >> 7) * 0x0101010101010101u >> 56;
-  }
-  for (const uint8_t byte : run) {
-    count += byte < 0x80;
-    length = (length + 1) * (byte >> 7);
-    sound &= length < 10;
-  }
-  return sound &= length == 0, count;
+    count += number_of(ends);
+  };
+  // Each zero that pads the last word counts as a number, and is taken off.
+  if (run.size() <= 8) return number_of(last_bytes(first_word(run, limit))) - (8 - run.size());
+  for (; run.size() > 8; run.remove_prefix(8)) take(load<uint64_t>(run.data()));
+  take(first_word(run, limit));
+  return count - (8 - run.size());
 }
 
 // Writes the values of a run that `count_in` has passed. A string is written as its address and size.
-inline char* write_run(Kind kind, Bytes run, char* to) {
+inline char* write_run(Kind kind, Bytes run, const char* limit, char* to) {
   const auto put = [&](auto value) { std::memcpy(to, &value, sizeof value), to += sizeof value; };
   if (kind == kBytes) {
     put(address(run.data())), put(int64_t(run.size()));
@@ -166,7 +182,8 @@ inline char* write_run(Kind kind, Bytes run, char* to) {
     bool sound = true;
     uint64_t number;
     // Lengths of varints defeat branch prediction, so each is cut from a word, and its seven-bit groups closed up.
-    for (uint64_t ends; run.size() >= 8 && (ends = last_bytes(number = load<uint64_t>(run.data())));) {
+    for (uint64_t ends; !run.empty() && limit - run.data() >= 8;) {
+      if (!(ends = last_bytes(number = load<uint64_t>(run.data())))) break;
       number &= ends ^ (ends - 1);
       number = (number & 0x007F007F007F007Fu) | (number & 0x7F007F007F007F00u) >> 1;
       number = (number & 0x00003FFF00003FFFu) | (number & 0x3FFF00003FFF0000u) >> 2;
@@ -188,18 +205,22 @@ struct Tally {
   int64_t count = 0, runs = 0;
   Bytes last_run;
   const char* first_list = nullptr;
+  bool packed = false;  // The last run.
 
   __attribute__((flatten)) void add(Bytes feature, bool& sound) {
     each_list(feature, sound, [&](Kind own, Bytes list) {
       if (own != kind) *this = {own, 0, 0, {}, list.data()};
-      each_run(kind, list, sound, [&](Bytes run) { count += count_in(kind, run, sound), ++runs, last_run = run; });
+      each_run(kind, list, sound, [&](Bytes run, bool is_packed) {
+        count += count_in(kind, run, end_of(run), sound), ++runs, last_run = run, packed = is_packed;
+      });
     });
   }
 
   char* write(Bytes feature, char* to) const {
     bool sound = true;
     each_list(feature, sound, [&](Kind, Bytes list) {
-      if (list.data() >= first_list) each_run(kind, list, sound, [&](Bytes run) { to = write_run(kind, run, to); });
+      if (list.data() < first_list) return;
+      each_run(kind, list, sound, [&](Bytes run, bool) { to = write_run(kind, run, end_of(run), to); });
     });
     return to;
   }
@@ -226,21 +247,52 @@ struct Verdict {
   int64_t found;  // The kind or the count that was wrong.
 };
 
+// What has been learned from a map entry that ends in its only run. One of the same size that starts alike has the
+// same key and kind, and its run in the same place. Records of one file mostly do, and so are not parsed again.
+struct Precedent {
+  size_t size = SIZE_MAX, head = 0;
+  uint64_t words[3];  // The first, middle and last eight bytes of the head, which lies before the run.
+  Kind kind;
+  const char* start;
+
+  uint64_t word(Bytes entry, int i) const { return load<uint64_t>(entry.data() + (head - 8) * i / 2); }
+
+  void learn(Bytes entry, const Tally& tally) {
+    const size_t before = entry.size() - tally.last_run.size();
+    if (tally.runs != 1 || !tally.packed || end_of(tally.last_run) != end_of(entry) || before < 8) return;
+    size = entry.size(), head = before, kind = tally.kind, start = entry.data();
+    for (int i = 0; i < 3; ++i) words[i] = word(entry, i);
+  }
+
+  bool covers(Bytes entry) const {
+    if (entry.size() != size) return false;
+    if ((word(entry, 0) ^ words[0]) | (word(entry, 1) ^ words[1]) | (word(entry, 2) ^ words[2])) return false;
+    return head <= sizeof words || !std::memcmp(entry.data(), start, head);
+  }
+};
+
+// The records that it is given must outlive it.
 class Locator {
  public:
-  explicit Locator(const std::vector<Wanted>& wanted) : wanted_(wanted), entries_(wanted.size()) {
+  explicit Locator(const std::vector<Wanted>& wanted)
+      : wanted_(wanted), entries_(wanted.size()), precedents_(kSizes * wanted.size()) {
     for (size_t i = 0; i < wanted.size(); ++i) numbers_[wanted[i].has_steps()][wanted[i].key] = i;
   }
 
   // Fills a slot for each wanted feature.
   __attribute__((flatten)) Verdict locate(Bytes record, Slot* slots) {
     bool sound = record.size() <= INT32_MAX;  // Protobuf's own limit.
-    std::fill(entries_.begin(), entries_.end(), Bytes());
+    std::fill(entries_.begin(), entries_.end(), Entry());
     for (const bool lists : {false, true}) {
       size_t place = 0;
       if (lists && numbers_[lists].empty()) break;
-      each_entry(record, lists, sound, [&](Bytes entry, Bytes key) {
-        if (const int64_t i = number(lists, key, place++); i >= 0) entries_[i] = entry;  // The last one wins.
+      auto& order = order_[lists];  // Records mostly list their keys in one order, so the last one's is tried first.
+      each_entry(record, lists, sound, [&](Bytes entry) {
+        if (place == order.size()) order.push_back(-1);
+        int64_t& i = order[place++];
+        const bool covered = i >= 0 && precedent(i, entry).covers(entry);
+        if (!covered) i = number(lists, key_of(entry, sound), i);
+        if (i >= 0) entries_[i] = {entry, covered ? &precedent(i, entry) : nullptr};  // The last one wins.
       });
     }
     for (size_t i = 0; i < wanted_.size() && sound; ++i) {
@@ -261,26 +313,33 @@ class Locator {
     return i == a.size();
   }
 
-  // Records mostly list their keys in one order, so the last record's key at this place is tried first.
-  int64_t number(bool lists, Bytes key, size_t place) {
-    auto& order = order_[lists];
-    if (place == order.size()) order.push_back(-1);
-    if (order[place] < 0 || !equal(wanted_[order[place]].key, key)) {
-      const auto found = numbers_[lists].find(key);
-      order[place] = found == numbers_[lists].end() ? -1 : found->second;
-    }
-    return order[place];
+  int64_t number(bool lists, Bytes key, int64_t guess) const {
+    if (guess >= 0 && equal(wanted_[guess].key, key)) return guess;
+    const auto found = numbers_[lists].find(key);
+    return found == numbers_[lists].end() ? -1 : found->second;
   }
 
-  Fault values(Bytes record, size_t i, Slot& slot, bool& sound, int64_t& found) const {
+  // An integer's size varies with its value, so each feature has precedents of several sizes.
+  static constexpr size_t kSizes = 4;
+  Precedent& precedent(size_t i, Bytes entry) { return precedents_[kSizes * i + entry.size() % kSizes]; }
+
+  Fault values(Bytes record, size_t i, Slot& slot, bool& sound, int64_t& found) {
     const Wanted& wanted = wanted_[i];
-    Tally tally = tally_entry(entries_[i], sound);
+    const auto [entry, known] = entries_[i];
+    if (__builtin_expect(known != nullptr, true)) {
+      const Bytes run(entry.data() + known->head, entry.size() - known->head);
+      const int64_t count = count_in(known->kind, run, end_of(record), sound);
+      slot = {int32_t(run.data() - record.data()), int32_t(run.size()), int32_t(count), Slot::kOneRun};
+      return judge(wanted, {known->kind, count}, found);
+    }
+    Tally tally = tally_entry(entry, sound);
+    if (sound) precedent(i, entry).learn(entry, tally);
     if (tally.kind == kNoKind) {
       if (wanted.fallback.empty()) return kMissing;
       tally = tally_entry(wanted.fallback, sound);
       slot = {Slot::kFallback, 0, int32_t(tally.count), 0};
     } else {
-      const Bytes span = tally.runs == 1 ? tally.last_run : entries_[i];
+      const Bytes span = tally.runs == 1 ? tally.last_run : entry;
       slot = {int32_t(span.data() - record.data()), int32_t(span.size()), int32_t(tally.count),
               tally.runs == 1 ? Slot::kOneRun : 0};
     }
@@ -289,11 +348,12 @@ class Locator {
 
   Fault steps(Bytes record, size_t i, Slot& slot, bool& sound, int64_t& found) const {
     const Wanted& wanted = wanted_[i];
-    const bool absent = entries_[i].data() == nullptr;
+    const Bytes entry = entries_[i].bytes;
+    const bool absent = entry.data() == nullptr;
     if (absent && wanted.fallback.empty()) return kMissing;
-    slot = {absent ? Slot::kFallback : int32_t(entries_[i].data() - record.data()), int32_t(entries_[i].size()), 0, 0};
+    slot = {absent ? Slot::kFallback : int32_t(entry.data() - record.data()), int32_t(entry.size()), 0, 0};
     Fault fault = kNoFault;
-    each_step(absent ? wanted.fallback : entries_[i], sound, [&](Bytes feature) {
+    each_step(absent ? wanted.fallback : entry, sound, [&](Bytes feature) {
       Tally tally;
       tally.add(feature, sound);
       slot.count += tally.count, ++slot.steps;
@@ -310,7 +370,12 @@ class Locator {
   const std::vector<Wanted>& wanted_;
   std::unordered_map<Bytes, int64_t> numbers_[2];
   std::vector<int64_t> order_[2];
-  std::vector<Bytes> entries_;
+  struct Entry {
+    Bytes bytes;
+    const Precedent* known = nullptr;
+  };
+  std::vector<Entry> entries_;
+  std::vector<Precedent> precedents_;
 };
 
 // Where the next values of one feature go, and for kVariableSteps each step's count.
@@ -324,7 +389,7 @@ __attribute__((flatten)) inline void extract(Bytes record, const Wanted& wanted,
   const Bytes span = slot.start == Slot::kFallback ? wanted.fallback : Bytes(record.data() + slot.start, slot.size);
   bool sound = true;
   if (slot.steps == Slot::kOneRun) {
-    sink.values = write_run(wanted.kind, span, sink.values);
+    sink.values = write_run(wanted.kind, span, end_of(record), sink.values);
   } else if (wanted.has_steps()) {
     each_step(span, sound, [&](Bytes feature) {
       Tally tally;
@@ -342,11 +407,13 @@ __attribute__((flatten)) inline void extract(Bytes record, const Wanted& wanted,
 template <typename Visit>
 void each_key(Bytes record, Visit visit) {
   bool sound = true;
-  each_entry(record, false, sound, [&](Bytes entry, Bytes key) { visit(key, tally_entry(entry, sound).kind, false); });
-  each_entry(record, true, sound, [&](Bytes entry, Bytes key) {
+  each_entry(record, false, sound, [&](Bytes entry) {
+    visit(key_of(entry, sound), tally_entry(entry, sound).kind, false);
+  });
+  each_entry(record, true, sound, [&](Bytes entry) {
     Tally tally;
     each_step(entry, sound, [&](Bytes feature) { tally.kind ? void() : tally.add(feature, sound); });
-    visit(key, tally.kind, true);
+    visit(key_of(entry, sound), tally.kind, true);
   });
 }
 

@@ -41,6 +41,12 @@ struct Spans {
   }
   Bytes operator[](int64_t i) const { return bytes_at(rows[i * width], rows[i * width + 1]); }
 
+  // After a shuffle records lie anywhere, and reading them would mostly be waiting for memory.
+  void prefetch(int64_t i) const {
+    const Bytes record = (*this)[std::min(i, count - 1)];
+    for (size_t at = 0; at < std::min<size_t>(record.size(), 1024); at += 64) __builtin_prefetch(record.data() + at);
+  }
+
   // How many records hold about `bytes`.
   int64_t grain(int64_t bytes) const {
     return count ? bytes / (int64_t((*this)[count / 2].size()) + kBytesPerRecord) + 1 : 1;
@@ -97,7 +103,14 @@ std::tuple<Tensor, Tensor, Tensor> tar_members(Tensor samples) {
   Member scratch;
   for (int64_t i = 0; i < spans.count; ++i) {
     const size_t before = keys.size();
+    const Bytes later = spans[std::min(i + 3, spans.count - 1)];
+    size_t start = 0;
     each_member(spans[i], scratch, [&](const Member& member) {
+      // The headers of a later sample are probably in the same places.
+      for (; start <= member.header && start + kTarBlock <= later.size(); start += kTarBlock) {
+        for (const size_t field : {0, 124, 156, 257, 345}) __builtin_prefetch(later.data() + start + field);
+      }
+      start = member.end;
       if (keys.size() == before) keys.append(member.key());
       const auto [field, is_new] = numbers.try_emplace(member.field(), numbers.size());
       if (is_new) names.append(field->first).push_back('\0');
@@ -130,7 +143,10 @@ std::tuple<Tensor, Tensor> example_locate(Tensor records, Tensor layout, Tensor 
   auto* verdict = reinterpret_cast<Verdict*>(values<int64_t>(verdicts));
   torch::stable::parallel_for(0, spans.count, spans.grain(kParseGrain), [&](int64_t begin, int64_t end) {
     Locator locator(wanted);
-    for (int64_t i = begin; i < end; ++i) verdict[i] = locator.locate(spans[i], slot + i * features);
+    for (int64_t i = begin; i < end; ++i) {
+      spans.prefetch(i + 2);
+      verdict[i] = locator.locate(spans[i], slot + i * features);
+    }
   });
   return {slots, verdicts};
 }
@@ -149,6 +165,7 @@ void example_extract(Tensor records, Tensor layout, Tensor text, Tensor slots, T
     for (int64_t batch = begin; batch < end; ++batch) {
       std::vector<Sink> sink(first + batch * features, first + (batch + 1) * features);
       for (int64_t i = bound[batch]; i < bound[batch + 1]; ++i) {
+        spans.prefetch(i + 2);
         for (int64_t f = 0; f < features; ++f) extract(spans[i], wanted[f], slot[i * features + f], sink[f]);
       }
     }

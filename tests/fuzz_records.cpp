@@ -106,6 +106,18 @@ static void parse(Bytes record) {
   });
 }
 
+// A locator that has seen one record finds in another just what a new locator does.
+static void parse_after(Bytes earlier, Bytes record) {
+  each_key(earlier, [&](Bytes key, Kind kind, bool) {
+    const std::vector<Wanted> wanted{{key, kind ? kind : kInt64, kVariable, 1, {}}};
+    Locator used(wanted);
+    Slot first{}, second{};
+    used.locate(earlier, &first);
+    const Verdict one = used.locate(record, &first), other = Locator(wanted).locate(record, &second);
+    REQUIRE(one.fault == other.fault && (one.fault || !std::memcmp(&first, &second, sizeof first)));
+  });
+}
+
 int main(int count, char** arguments) {
   generator.seed(std::atoll(arguments[1]));
   REQUIRE(portable_crc32c("123456789") == 0xE3069283);
@@ -127,6 +139,7 @@ int main(int count, char** arguments) {
         const Exact record(mutated(std::string(example)));
         REQUIRE(crc32c(record.bytes) == portable_crc32c(record.bytes));
         parse(record.bytes);
+        parse_after(example, record.bytes);
       }
     }
   }

@@ -172,8 +172,9 @@ class _Located:
         columns = [_Column(feature, slots[:, i], bounds, allocate) for i, feature in enumerate(self.features)]
         sinks = np.zeros((len(bounds) - 1, len(columns), 2), np.int64)
         for i, column in enumerate(columns):
-            sinks[:, i, 0] = [values.data_ptr() for values in column.values]
-            sinks[:, i, 1] = [counts.data_ptr() for counts in column.counts] or 0
+            sinks[:, i, 0] = list(map(torch.Tensor.data_ptr, column.values))
+            if column.counts:
+                sinks[:, i, 1] = [counts.data_ptr() for counts in column.counts]
         ops.example_extract.default(*self.arguments, self.slots, torch.from_numpy(bounds), torch.from_numpy(sinks))
         keys = [feature.key for feature in self.features]
         leaves = zip(*[column.leaves() for column in columns], strict=True) if columns else [()] * len(sinks)
@@ -202,7 +203,10 @@ class _Column:
         elif rows[0] * feature.unit * dtype.itemsize >= _STAGED_BYTES and not self.counts:
             self.values = [allocate((count, *shape), DTYPES[feature.dtype]) for count in rows]
             return
-        self.values = [torch.from_numpy(np.empty((count, *shape), dtype)) for count in rows]
+        if len(set(rows)) == 1:  # Cutting small leaves from one array takes less than allocating each.
+            self.values = list(map(torch.from_numpy, np.empty((len(rows), rows[0], *shape), dtype)))
+        else:
+            self.values = [torch.from_numpy(np.empty((count, *shape), dtype)) for count in rows]
 
     def leaves(self) -> list[Any]:
         feature = self.feature
