@@ -9,6 +9,8 @@
 namespace records {
 
 constexpr size_t kTarBlock = 512;
+// More zeros than `tar -b 2048` ends with are a hole, such as an unfinished download leaves in a preallocated file.
+constexpr size_t kMostPadding = (2048 + 2) * kTarBlock;
 
 struct Member {
   std::string path;
@@ -198,13 +200,13 @@ inline Scan scan_tar(Bytes data, bool at_end, uint64_t limit, int64_t layout) {
     while (position + zeros + kTarBlock <= data.size() && all_zero(data.substr(position + zeros, kTarBlock))) {
       zeros += kTarBlock;
     }
+    if (zeros > kMostPadding) return scan.stopped(kBadHeader, position);  // It may begin inside the open sample.
     if (zeros) {
-      const bool to_the_end = all_zero(data.substr(position + zeros, kTarBlock));
-      if (zeros > kTarBlock || (to_the_end && at_end)) close_sample();
       if (position + zeros + kTarBlock > data.size() && !at_end) {
-        if (zeros > kTarBlock) scan.consumed = position + zeros - 2 * kTarBlock;
         return scan.stopped(kMore, position + zeros + kTarBlock - scan.consumed);
       }
+      const bool to_the_end = all_zero(data.substr(position + zeros, kTarBlock));
+      if (zeros > kTarBlock || to_the_end) close_sample();
       if (to_the_end) return scan.stopped(kEnd, 0);
       member.named = false;
       if (zeros == kTarBlock) return damaged(kBadHeader, position);

@@ -121,6 +121,13 @@ def test_a_damaged_header_is_never_the_end(read):
     assert keys(read(b"")) == keys(read(b"no tar" * 100)) == [BAD]
 
 
+def test_an_unfinished_download_into_a_preallocated_file_is_no_short_archive(read):
+    data = archive("a.txt", "b.txt", "c.txt")
+    for rest in (b"", data):
+        assert check_resume(read(data[:1538] + bytes((2 << 20) - 2) + rest)) == [{"__key__": "a", "txt": b"a.txt"}, BAD]
+    assert keys(read(data.ljust(1 << 20, b"\0"))) == ["a", "b", "c"]
+
+
 def test_no_cut_gives_half_a_sample_or_a_clean_end(read):
     data = archive(*[f"{key}.{field}" for key in "abc" for field in "xy"])
     whole = list(read(data))
