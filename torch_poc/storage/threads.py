@@ -22,18 +22,18 @@ def exiting() -> bool:
 
 
 @functools.cache
-def _pool(job: str, pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MOST_THREADS, f"torch_poc-{job}")
+def _pool(job: str, width: int, pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(width, f"torch_poc-{job}")
 
 
-def pool(job: str) -> ThreadPoolExecutor:
+def pool(job: str, width: int = MOST_THREADS) -> ThreadPoolExecutor:
     """This process's threads for one kind of job. Jobs that wait for others must be of another kind."""
-    return _pool(job, os.getpid())
+    return _pool(job, width, os.getpid())
 
 
-def one_ahead(job: str, items: Generator[T, None, None]) -> Generator[T, None, None]:
+def one_ahead(job: str, width: int, items: Generator[T, None, None]) -> Generator[T, None, None]:
     """The same items and errors, each made on a thread while the one before it is in use."""
-    pid, threads = os.getpid(), pool(job)
+    pid, threads = os.getpid(), pool(job, width)
     future = threads.submit(next, items, None)
     try:
         while (item := future.result()) is not None:
