@@ -303,3 +303,11 @@ def test_token_shards_round_trip(tmp_path, name):
         with pytest.raises(error):
             tp.write_tokens(tmp_path / f"b{name}", tokens)
     assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize("odd", [{}, {"a": []}, {"a": 0.5}])
+def test_batches_without_a_spec_are_those_of_the_elements(tmp_path, odd, random_blocks):
+    examples = [{"a": list(range(i % 3 + 1)), "b": [b"x"] * (i % 2 + 1), "c": i / 2} for i in range(20)]
+    examples[13].update(odd)
+    parsed = tp.read_tfrecord(*tp.write_tfrecord(tmp_path / "a", examples)).parse_example()
+    assert same(outcomes(iter(parsed.batch(4))), outcomes(iter(parsed.map(dict).batch(4))))

@@ -54,13 +54,13 @@ class Examples(Parser):
         return item if isinstance(item, list) and item else None
 
     def batches(self, rows: Block, bounds: Sequence[int], allocate: Allocator) -> list[Any] | None:
-        if self.features is None:
-            return None
         if type(rows) is not Records:
             if rows.failures or (loaded := rows.load()).failures or set(map(type, loaded.items)) != {bytes}:
                 return None
             rows = Records.of(loaded.items)
-        located = _Located(self.features, rows)
+        if not (features := _shared_features(rows) if self.features is None else self.features):
+            return None
+        located = _Located(features, rows)
         try:
             return None if located.verdicts.any() else located.batches(np.array(bounds), allocate)
         except UnicodeDecodeError:
@@ -95,6 +95,12 @@ def _by_features(records: Records) -> dict[tuple[Feature, ...], list[int]]:
         features = [_loose(key, is_list, kind) for (key, is_list), kind in kinds if kind or is_list]
         merged.setdefault(tuple(features), []).extend(places)
     return merged
+
+
+def _shared_features(records: Records) -> tuple[Feature, ...] | None:
+    """Those of every record, if all have the same, and each has a name of its own."""
+    features, *others = _by_features(records)
+    return None if others or len({feature.key for feature in features}) < len(features) else features
 
 
 def _loose(key: bytes, is_list: int, kind: int) -> Feature:
