@@ -7,7 +7,7 @@ import torch_poc as tp
 
 HEAD = """# API reference
 
-Each public name, with the first line of its docstring. `help()` has the rest, and the other pages explain them by topic.
+Each public name, with the first line of its docstring. `help()` has the rest, and the other pages explain them.
 `tp.AUTOTUNE` is -1; `cardinality()` may give `tp.INFINITE` (-1) or `tp.UNKNOWN` (-2).
 """
 GROUPS = {
