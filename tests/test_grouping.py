@@ -171,3 +171,12 @@ def test_integers_are_never_rounded_or_wrapped():
     for grouped in (ds.padded_batch(2), ds.pack(2)):
         with pytest.raises(OverflowError):
             list(grouped)
+
+
+def test_overlapping_windows_share_nothing_with_each_other_or_their_source():
+    source = np.zeros((5, 2))
+    for window in tp.from_tensor_slices(source).window(3, 1):
+        for row in window:
+            assert not row.any()
+            row += 1
+    assert not source.any()

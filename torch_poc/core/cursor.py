@@ -201,13 +201,14 @@ class Pacer:
 class Loading(Relay):
     """Gives its input's elements loaded, in blocks that stay small in time and in bytes."""
 
-    def __init__(self, input: Cursor) -> None:
-        self.input = input
+    def __init__(self, input: Cursor, borrow: bool = False) -> None:
+        self.input, self.borrow = input, borrow
         self.pacer = Pacer()
 
     def read(self, n: int) -> Objects:
         start = perf_counter()
-        block = self.input.read(min(n, self.pacer.size)).load()
+        block = self.input.read(min(n, self.pacer.size))
+        block = block.borrowed() if self.borrow else block.load()
         self.pacer.note(len(block), perf_counter() - start, block.nbytes)
         return block
 

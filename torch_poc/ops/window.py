@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from torch_poc.core.block import EMPTY, Block, Objects
+from torch_poc.core.collate import Allocator
 from torch_poc.core.context import Context
 from torch_poc.core.copies import gathered, immutable
 from torch_poc.core.cursor import BLOCK_ELEMENTS, Cursor, Loading, Lookahead, Relay, State
 from torch_poc.core.node import Step
 from torch_poc.core.spec import Spec
-from torch_poc.ops.batch import as_list
 from torch_poc.ops.dropping import fault_among
 
 
@@ -27,6 +27,11 @@ class Window(Step):
     def span(self) -> int:
         return (self.size - 1) * self.stride + 1
 
+    @property
+    def overlaps(self) -> bool:
+        """If so, windows hold copies: or a change to one would show in the next."""
+        return self.shift < self.span
+
     def cardinality(self) -> int:
         if (length := self.input.cardinality()) < 0:
             return length
@@ -38,7 +43,12 @@ class Window(Step):
 
     def open(self, ctx: Context, state: State) -> Cursor:
         inner, count = state or (None, 0)
-        return _WindowCursor(self, ctx, Lookahead(Loading(ctx.open(self.input, inner))), count)
+        input = Loading(ctx.open(self.input, inner), borrow=self.overlaps)
+        return _WindowCursor(self, ctx, Lookahead(input), count)
+
+
+def _copies(items: list[Any], allocate: Allocator) -> list[Any]:
+    return gathered(items)
 
 
 class _WindowCursor(Relay):
@@ -72,15 +82,12 @@ class _WindowCursor(Relay):
             return EMPTY if self.fault is None else self.read(n)
         held = input.held().load()[:wanted]
         if held.failures:  # One window at a time, so that a fault between two is raised there.
-            starts, items = range(1), held.items
-            windows = [held[np.arange(0, min(span, len(held)), step.stride)].merged(as_list)]
+            windows = [held[np.arange(0, min(span, len(held)), step.stride)].merged(_copies)]
         else:
-            starts, items = range(0, max(1, len(held) - span + 1), shift), held.items
-            windows = [items[i : i + span : step.stride] for i in starts]
-        self.count += len(starts)
-        self._let_go(position, len(starts) * shift)
-        if shift < span and not immutable(items):  # Or a change to one window would show in the next.
-            windows = gathered(windows)
+            windows = [held.items[i : i + span : step.stride] for i in range(0, max(1, len(held) - span + 1), shift)]
+            windows = gathered(windows) if step.overlaps and not immutable(held.items) else windows
+        self.count += len(windows)
+        self._let_go(position, len(windows) * shift)
         return Objects.of(windows)
 
     def state(self) -> State:
