@@ -100,3 +100,11 @@ def test_a_checkpoint_follows_moved_files_and_refuses_changed_ones(tmp_path):
     (tmp_path / "new" / "1.bin").write_bytes(b"xx")
     with pytest.raises(tp.CheckpointError, match="list_files"):
         job("new").load_state_dict(first.state_dict())
+
+
+def test_large_rows_are_gathered_without_torchs_threads_once_those_stall(monkeypatch):
+    rows, calls, select = np.arange(6 << 14).reshape(6, -1), [], torch.index_select
+    monkeypatch.setattr("torch_poc.ops.tensors.perf_counter", lambda: float(len(calls)))
+    monkeypatch.setattr(torch, "index_select", lambda *args, out: calls.append(select(*args, out=out)))
+    assert np.array_equal(torch.cat(list(tp.from_tensor_slices(rows).batch(2))), rows)
+    assert len(calls) == 1
