@@ -34,6 +34,20 @@ def ids_in(rows):
     return [token for row in rows for token in torch.flatten(row["tokens"]).tolist() if token]
 
 
+class Stream(torch.utils.data.IterableDataset):
+    """A torch dataset without a length, which splits itself among ranks and workers, and shuffles each part."""
+
+    def __init__(self, length):
+        self.length = length
+        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        part = torch.arange(self.length)[self.rank :: self.ranks]
+        part = part[worker.id :: worker.num_workers] if worker else part
+        return iter(part[torch.randperm(len(part))].tolist())
+
+
 def everyone(value):
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(values) > 1:

@@ -13,7 +13,7 @@ import torch
 import transformers
 from helpers import ROOT
 from lightning.pytorch.callbacks import ModelCheckpoint
-from rank_data import everyone
+from rank_data import Stream, everyone
 
 import torch_poc as tp
 from torch_poc.integrations.transformers import Trainer
@@ -33,6 +33,18 @@ def pipeline(by):
     return records.map(lambda i: {"ids": i}).distribute("drop", by="file")
 
 
+class Records(Stream):
+    def __iter__(self):
+        return ({"ids": i} for i in super().__iter__())
+
+
+def torch_loader(sampled):
+    samples = [{"ids": i} for i in range(SAMPLES)]
+    if sampled:
+        return tp.DataLoader(samples, 2, sampler=torch.utils.data.DistributedSampler(samples))
+    return tp.DataLoader(samples, 2, shuffle=True, num_workers=1)  # Lightning puts a DistributedSampler in.
+
+
 def flat(steps):
     """All ranks' samples, step by step."""
     return [i for step in zip(*everyone(steps), strict=True) for batch in step for i in batch]
@@ -50,6 +62,8 @@ class Module(lightning.LightningModule):
         self.by, self.seen, self.layer = by, [], torch.nn.Linear(1, 1)
 
     def train_dataloader(self):
+        if self.by in ("samples", "stream"):
+            return torch_loader(False) if self.by == "samples" else tp.DataLoader(Records(SAMPLES), 2, num_workers=1)
         return tp.DataLoader(pipeline(self.by), 2, num_workers=int(self.by == "element"))
 
     def training_step(self, batch):
@@ -107,12 +121,20 @@ def check_lightning(folder):
         short = with_lightning(by, folder, limit_train_batches=2)
         assert len({tuple(short[i : i + 8]) for i in range(0, len(short), 8)}) == EPOCHS
     check_epochs(with_lightning("seeded", folder, reload_dataloaders_every_n_epochs=1))
+    for by in ("samples", "stream"):
+        check_epochs(whole := with_lightning(by, folder / by))
+        for name, done in (("step=8", 8), ("epoch=0", STEPS)):
+            assert with_lightning(by, folder / by, name) == whole[4 * done :], (by, name)
 
 
 def check_accelerate():
     accelerator = accelerate.Accelerator(cpu=True)
-    for by in ("element", "file"):
-        loader, steps = tp.DataLoader(pipeline(by), 2), []
+    for build in (
+        lambda: torch_loader(True),
+        lambda: tp.DataLoader(pipeline("element"), 2),
+        lambda: tp.DataLoader(pipeline("file"), 2),
+    ):
+        loader, steps = build(), []
         assert accelerator.prepare(loader) is loader
         for _ in range(EPOCHS):
             for batch in loader:
@@ -120,15 +142,13 @@ def check_accelerate():
                 if len(steps) == STEPS + 2:
                     state = tp.gather_state(loader)
         check_epochs(flat(steps))
-        (loader := accelerator.prepare(tp.DataLoader(pipeline(by), 2))).load_state_dict(state)
+        (loader := accelerator.prepare(build())).load_state_dict(state)
         assert [batch["ids"].tolist() for _ in range(2) for batch in loader] == steps[STEPS + 2 :]
     with pytest.raises(RuntimeError, match="load_state_dict"):
         list(accelerate.skip_first_batches(loader, 1))
     for unsplit in (tp.range(40).replicate(), list(range(40))):
         with pytest.raises(RuntimeError, match="would replace this"):
             accelerator.prepare(tp.DataLoader(unsplit))
-    loader = tp.DataLoader(range(40), 2, sampler=torch.utils.data.DistributedSampler(range(40)))
-    assert accelerator.prepare(loader) is loader
     for dispatch in (True, False):
         accelerator.dataloader_config.dispatch_batches = dispatch
         for split in (tp.range(40).distribute("drop"), tp.range(40).shard(2, accelerator.process_index)):
@@ -145,6 +165,9 @@ def check_transformers(folder):
         for done in (2, STEPS, STEPS + 4):
             assert with_transformers(lambda: pipeline(by), folder / by, done) == whole[4 * done :], (by, done)
     check_epochs(with_transformers(lambda: tp.DataLoader(pipeline("file"), 2), folder / "loader"))
+    check_epochs(whole := with_transformers(lambda: torch_loader(True), folder / "samples"))
+    for done in (2, STEPS):
+        assert with_transformers(lambda: torch_loader(True), folder / "samples", done) == whole[4 * done :], done
     with pytest.raises(RuntimeError, match="split that again"):
         with_transformers(lambda: pipeline("element"), folder / "stock", kind=transformers.Trainer)
     with pytest.raises(ValueError, match="every sample"):

@@ -1,6 +1,5 @@
 """Dataset's methods that share a stream among ranks, and the gathering of their checkpoints."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -122,16 +121,31 @@ def gather_state(source: Any, group: Any = None) -> dict[str, Any]:
     Use it wherever only one rank's copy is kept, as `torch.distributed.checkpoint` and saving on rank 0 do.
 
     Args:
-        source: An iterator or `tp.DataLoader` over a pipeline, or its `state_dict()`. A list of several ranks'
+        source: An iterator or any `tp.DataLoader`, or its `state_dict()`. A list of several ranks'
             states is merged in this process, with nothing exchanged.
         group: As for `distribute`.
     """
-    if isinstance(source, Sequence):
-        return checkpoint.merge(source)
-    state = checkpoint.merge([source if isinstance(source, Mapping) else source.state_dict()])
+    if isinstance(source, list | tuple):
+        return _merged([_state_of(each) for each in source])
+    state = _merged([_state_of(source)])
     if (channel := channel_of("gather_state", group)) is None:
         if launched()[1] > 1:
             raise RuntimeError("gather_state: there are several ranks, but no process group. Call init_process_group.")
         return state
-    everyone = channel.gather({**state, "state": base64.b64encode(state["state"]).decode()}, "gather_state")
-    return checkpoint.merge([{**theirs, "state": base64.b64decode(theirs["state"])} for theirs in everyone])
+    return _merged(channel.gather(state, "gather_state"))
+
+
+def _state_of(source: Any) -> Any:
+    if not (isinstance(source, Mapping) or hasattr(source, "state_dict")):
+        raise TypeError(
+            f"gather_state: a {type(source).__name__} has no position. Give the iterator that iter(dataset) returned, "
+            "a tp.DataLoader, or the state_dict() of one."
+        )
+    return source if isinstance(source, Mapping) else source.state_dict()
+
+
+def _merged(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A loader over a torch dataset keeps a tuple, with an entry for each rank."""
+    if states and all(isinstance(state.get("state"), tuple) for state in states):
+        return {**states[0], "state": tuple(entry for state in states for entry in state["state"])}
+    return checkpoint.merge(states)

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, has_length
 
 from torch_poc.core.errors import CheckpointError
 from torch_poc.dataset import Dataset
 from torch_poc.dataset.ranks import gather_state
-from torch_poc.iterator import policy
+from torch_poc.iterator import policy, trainers
 from torch_poc.loader import DataLoader
 
 STATE_FILE = "torch_poc_state.pt"
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer`, whose `train_dataset` may be a distributed pipeline of samples, or a loader over one.
+    """`transformers.Trainer`, whose `train_dataset` may be a distributed pipeline of samples, or a `tp.DataLoader`.
 
     Each checkpoint folder gets the position of every rank, and `resume_from_checkpoint` goes on from there.
     """
@@ -36,13 +36,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
         source, args = self.train_dataset, self.args
-        if not isinstance(pipeline := source.dataset if isinstance(source, DataLoader) else source, Dataset):
+        if not isinstance(source, Dataset | DataLoader):
             return super().get_train_dataloader()
-        if args.world_size > 1 and not policy.is_split(pipeline.node):
+        loader = self._loader(source) if isinstance(source, Dataset) else source
+        data = loader.dataset
+        split = policy.is_split(data.node) if isinstance(data, Dataset) else trainers.has_split_sampler(loader)
+        if args.world_size > 1 and not split:
             raise ValueError(
-                'Trainer: each rank would train on every sample. End the pipeline with distribute("drop").'
+                'Trainer: each rank would train on every sample. End the pipeline with distribute("drop"), or give '
+                "the loader of a torch dataset a DistributedSampler."
             )
-        loader = source if source is not pipeline else self._loader(pipeline)
+        trainers.adopted.add(loader)
         if self._resumed_from is not None:
             if not os.path.exists(path := os.path.join(self._resumed_from, STATE_FILE)):
                 raise CheckpointError(f"Trainer: {path} is missing. To start the data anew, set ignore_data_skip=True.")
@@ -93,7 +97,7 @@ class _Feed:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        counted, dry = self.dataset.cardinality() >= 0, 0  # type: ignore[attr-defined]
+        counted, dry = has_length(self.loader), 0
         while dry < 2:  # A pass that was resumed at its end is empty; two in a row mean an empty pipeline.
             self._batches, dry = self._batches or iter(self.loader), dry + 1
             for batch in self._batches:

@@ -5,9 +5,12 @@ import math
 import weakref
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import DistributedSampler, get_worker_info
 
 from torch_poc.runtime import devices
+
+adopted: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""Loaders that stand in the place of a trainer's own, which would have called `set_epoch` before each pass."""
 
 
 def caller(package: str, *classes: str) -> Any:
@@ -45,6 +48,9 @@ class Lightning:
 
     def __init__(self, fetcher: Any) -> None:
         self._fetcher = weakref.ref(fetcher)
+        loop = self._fit_loop()
+        self._progress = None if loop is None else loop.epoch_loop.batch_progress
+        """Its count of training batches, which outlives the fetcher."""
 
     @classmethod
     def calling(cls) -> "Lightning | None":
@@ -52,15 +58,29 @@ class Lightning:
         return None if fetcher is None else cls(fetcher)
 
     @property
-    def held(self) -> int:
+    def trains(self) -> bool:
+        """Whether the loader gives the training data, and so is in its checkpoints."""
+        return self._progress is not None
+
+    @property
+    def reads_ahead(self) -> int:
         """Where it knows no length, it reads a batch ahead, which a checkpoint must not count."""
-        return len(getattr(self._fetcher(), "batches", ()))
+        fetcher = self._fetcher()
+        return getattr(fetcher, "prefetch_batches", 0) if fetcher is not None and fetcher.length is None else 0
+
+    @property
+    def held(self) -> int:
+        """The batches that it has read ahead. When `fit` ends it forgets them first, and then drops the iterator."""
+        fetcher = self._fetcher()
+        return len(getattr(fetcher, "batches", ())) if fetcher is not None and fetcher.fetched else self.reads_ahead
 
     @property
     def is_done(self) -> bool:
         """Whether its epoch is over. It does not read a loader to its end if it knows the length."""
         fetcher = self._fetcher()
-        return fetcher is not None and bool(fetcher.done) and not self.held
+        if fetcher is None or fetcher.iterator is None:  # `fit` has returned.
+            return self._progress is not None and bool(self._progress.is_last_batch)
+        return bool(fetcher.done) and not self.held
 
     @staticmethod
     def is_saving() -> bool:
@@ -93,6 +113,21 @@ class Lightning:
         elif progress.total.completed < progress.total.processed:
             # It goes on to the next epoch, but leaves that empty unless its count has reached the new length.
             progress.current.completed = math.inf
+        elif loop.epoch_progress.current.processed == loop.epoch_progress.current.started:
+            progress.reset_on_run()  # With max_steps it would count on from the last epoch, and stop after one batch.
+
+    @property
+    def ends_epoch_first(self) -> bool:
+        """Whether it resumes at the validation after an epoch's last batch. It asks anew for the next epoch."""
+        if (loop := self._fit_loop()) is None or not loop.is_resuming:
+            return False
+        batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
+        trained = batches.is_last_batch and batches.total.completed == batches.total.processed
+        return bool(trained and epochs.processed < epochs.started)
+
+
+def has_split_sampler(loader: Any) -> bool:
+    return isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), DistributedSampler)
 
 
 def keeps_loader(loader: Any, split: bool) -> bool:
@@ -107,4 +142,5 @@ def keeps_loader(loader: Any, split: bool) -> bool:
         )
     if loader.device is None and accelerator.device_placement and accelerator.device.type != "cpu":
         loader.device = devices.parse("DataLoader", accelerator.device)
+    adopted.add(loader)
     return True

@@ -21,11 +21,11 @@ class Here:
     """Reads nothing ahead: the dataset may share the global generators with the training step."""
 
     def __init__(self, reader: Reader, indices: Indices, pending: dict[int, Any]) -> None:
-        self.reader, self.indices, self._pending = reader, indices, pending
+        self.reader, self.recipe, self.indices, self._pending = reader, reader.recipe, indices, pending
 
     def next(self, transfer: Transfer) -> Any:
-        if self.reader.recipe.iterable:
-            return self._fetch(self.reader.recipe.constant, transfer)
+        if self.recipe.iterable:
+            return self._fetch(self.recipe.constant, transfer)
         if not self._pending:
             if (indices := self.indices.draw()) is DONE:
                 raise StopIteration

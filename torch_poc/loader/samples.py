@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ from torch.utils.data.dataloader import _get_distributed_settings, _share_dist_s
 
 from torch_poc.core import checkpoint, seeds
 from torch_poc.core.errors import CheckpointError, WorkerError
+from torch_poc.dataset.ranks import gather_state
+from torch_poc.iterator import trainers
 from torch_poc.loader.counts import WorkerCount
 from torch_poc.loader.delivery import delivery
 from torch_poc.loader.fetching import Here, InWorkers
@@ -40,6 +42,36 @@ class _Epoch:
     indices: Indices
     batches: Here | InWorkers
     finished: bool = False
+    lightning: trainers.Lightning | None = None
+    """Given if Lightning trains on it."""
+    earlier: dict[str, Any] | Exception | None = None
+    """The state before the batch that Lightning has read ahead, or why there is none."""
+
+    def state(self) -> dict[str, Any]:
+        """After the last batch that was used."""
+        if self.finished or self.earlier is None:
+            return self._state(self.finished or (self.lightning is not None and self.lightning.is_done))
+        if isinstance(self.earlier, Exception):
+            raise self.earlier
+        return self.earlier
+
+    def before_batch(self) -> None:
+        if self.lightning is not None and self.lightning.reads_ahead:
+            try:
+                self.earlier = self._state(finished=False)
+            except WorkerError:
+                raise
+            except Exception as error:  # That matters only to someone who asks for a checkpoint.
+                self.earlier = error
+
+    def _state(self, finished: bool) -> dict[str, Any]:
+        indices, batches = self.indices.state(self.batches.pending()), self.batches.state()
+        if finished and not self.finished:  # Nobody has read their end, so a restore must ask whether they are there.
+            readers = [copy["reader"] for copy in batches["readers"] if copy and self.batches.recipe.iterable]
+            for own in filter(None, [indices["sampler"], *(reader and reader["dataset"] for reader in readers)]):
+                own["fresh"] = True
+        state = {name: getattr(self, name) for name in ("origin", "base_seed", "pipe_seed")}
+        return {**state, "finished": finished, "indices": indices, "batches": batches}
 
 
 class SampleIterator:
@@ -63,6 +95,7 @@ class SampleIterator:
             if not self._stop.alive:
                 raise WorkerError("this iterator was closed, or its workers were, in the middle of an epoch.")
             try:
+                epoch.before_batch()
                 if self._count is not None:
                     return self._count.timed(epoch.batches, self._transfer)
                 return epoch.batches.next(self._transfer)
@@ -105,9 +138,14 @@ class SampleEpochs:
         self.owner = Owner()
         self.count: WorkerCount | None = None
 
-    def start(self, loader: "DataLoader[Any]") -> SampleIterator:
+    def start(self, loader: "DataLoader[Any]") -> Iterator[Any]:
         if loader.timeout and not loader.num_workers:
             raise ValueError("timeout needs num_workers > 0.")
+        lightning = trainers.Lightning.calling()
+        lightning = lightning if lightning is not None and lightning.trains else None
+        if lightning is not None and self.saved is not None and lightning.ends_epoch_first:
+            return iter(())
+        self._follow(loader, lightning)
         saved = self.saved
         if loader.tunes_workers:
             self.count = self.count or WorkerCount(loader)
@@ -121,17 +159,34 @@ class SampleEpochs:
                 iterator.close()
         if saved is not None:
             self.close()
-            states = saved["now"]["global"]
-            self.stand_in = None if states == generators.get_states() else self.stand_in or StandIn.of(states)
+            if saved["now"]["global"] == generators.get_states():
+                self.stand_in = None
+            elif self.stand_in is not None:
+                self.stand_in.seed = torch.initial_seed()
         elif self.stand_in is not None and self.stand_in.seed != torch.initial_seed():
             self.stand_in = None
         self.epoch, pool = self._begin(loader, saved and saved["epoch"])
-        self.saved = None
+        self.epoch.lightning, self.saved = lightning, None
         # After the workers are forked, so that they do not inherit CUDA.
         transfer = delivery(loader, Shelf(self.owner))
         iterator = SampleIterator(self.epoch, transfer, None if loader.persistent_workers else pool, self.count)
         self.iterators.add(iterator)
         return iterator
+
+    def _follow(self, loader: "DataLoader[Any]", lightning: trainers.Lightning | None) -> None:
+        """Do for a trainer what it leaves undone, or does only after the sampler is opened."""
+        if lightning is not None:
+            if self.epoch is None and self.saved is None and (withheld := lightning.withheld_state(loader)):
+                self.load_state_dict(loader, withheld)
+            for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+                if sampler is not None and hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(lightning.epoch)
+        adopted = loader in trainers.adopted
+        last = self.saved["epoch"] if self.saved else vars(self.epoch) if adopted and self.epoch else None
+        if last and last["finished"] and (adopted or lightning is not None):
+            Chance(loader).count_on(last["origin"], dataset_too=adopted)
+            if lightning is not None:
+                lightning.resume_at(0)
 
     def _begin(self, loader: "DataLoader[Any]", saved: dict[str, Any] | None) -> tuple[_Epoch, ProcessPool | None]:
         dataset, chance = loader.dataset, Chance(loader)
@@ -211,36 +266,31 @@ class SampleEpochs:
             now, epoch = Chance(loader).get(), self.epoch
             if self.stand_in is not None:
                 now["global"] = self.stand_in.states
-            state = {"now": now, "epoch": None}
+            rank = _get_distributed_settings()[1]
+            state = {"now": now, "epoch": None, "rank": rank, "fingerprint": _fingerprint(loader)}
             if epoch is not None:
-                state["epoch"] = {
-                    **{name: getattr(epoch, name) for name in ("origin", "base_seed", "pipe_seed", "finished")},
-                    "now": now,
-                    "indices": epoch.indices.state(epoch.batches.pending()),
-                    "batches": epoch.batches.state(),
-                    "workers": loader.num_workers,
-                    "rank": _get_distributed_settings()[1],
-                }
+                state["epoch"] = {**epoch.state(), "now": now, "workers": loader.num_workers, "rank": rank}
         # In a tuple, which torch.distributed.checkpoint stores whole: what is inside changes from save to save.
-        return {"version": checkpoint.VERSION, "fingerprint": _fingerprint(loader), "state": (state,)}
+        own = {"version": checkpoint.VERSION, "fingerprint": state["fingerprint"], "state": (state,)}
+        return gather_state(own) if trainers.Lightning.is_saving() else own  # It keeps only rank 0's.
 
     def load_state_dict(self, loader: "DataLoader[Any]", state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not isinstance(state.get("state"), tuple):
             raise CheckpointError("this is not a checkpoint of a tp.DataLoader over a torch dataset.")
         if state["version"] != checkpoint.VERSION:
             raise CheckpointError(f"the checkpoint has format {state['version']}. Upgrade torch_poc to read it.")
-        if state["fingerprint"] != _fingerprint(loader):
+        rank = _get_distributed_settings()[1]
+        saved = next((theirs for theirs in state["state"] if theirs["rank"] == rank), state["state"][0])
+        if saved["fingerprint"] != _fingerprint(loader):
             raise CheckpointError(
-                f"the checkpoint was saved with {state['fingerprint']}, but this loader has {_fingerprint(loader)}."
+                f"the checkpoint was saved with {saved['fingerprint']}, but this loader has {_fingerprint(loader)}."
             )
-        (saved,) = state["state"]
         if saved["epoch"] is not None:
             if loader.tunes_workers:
                 loader.num_workers = saved["epoch"]["workers"]
-            _readers(loader, saved["epoch"], _get_distributed_settings()[1])
+            _readers(loader, saved["epoch"], rank)
         Chance(loader).set_own(saved["now"], rewind=not (saved["epoch"] and saved["epoch"]["finished"]))
-        self.stand_in = None
-        self.saved = saved
+        self.saved, self.stand_in = saved, StandIn.of(saved["now"]["global"])
 
     def close(self) -> None:
         for iterator in list(self.iterators):
@@ -259,7 +309,7 @@ def _readers(loader: "DataLoader[Any]", saved: dict[str, Any], rank: int) -> lis
         return list(readers)
     stateful = any(reader and reader["reader"] and reader["reader"]["dataset"] for reader in readers)
     if saved["workers"] == loader.num_workers and (stateful or isinstance(loader.dataset, IterableDataset)):
-        raise CheckpointError(f"the checkpoint holds rank {saved['rank']}'s dataset. Save and load each rank's own.")
+        raise CheckpointError(f"the checkpoint holds rank {saved['rank']}'s dataset. Save tp.gather_state(loader).")
     if stateful or (isinstance(loader.dataset, IterableDataset) and not saved["finished"]):
         raise CheckpointError(
             f"the checkpoint was saved with num_workers={saved['workers']}, and this loader has "

@@ -45,6 +45,12 @@ class Chance:
             if epoch is not None and hasattr(holder, "set_epoch") and (rewind or epoch > getattr(holder, "epoch", 0)):
                 holder.set_epoch(epoch)
 
+    def count_on(self, finished: dict[str, Any], dataset_too: bool) -> None:
+        """Move on to the next epoch whatever still has the number that it had in a finished one."""
+        for holder, epoch in list(zip(self._counting, finished["epochs"], strict=True))[not dataset_too :]:
+            if epoch is not None and hasattr(holder, "set_epoch") and holder.epoch == epoch:
+                holder.set_epoch(epoch + 1)
+
     def set(self, saved: dict[str, Any]) -> None:
         generators.set_states(saved["global"])
         self.set_own(saved)
@@ -64,8 +70,8 @@ class StandIn:
     @staticmethod
     def of(states: tuple[Any, ...]) -> "StandIn":
         """Loaders that were saved together, and are restored together, share one, as they shared the real ones."""
-        stand_in = _stand_ins.get(key := (hash(states), torch.initial_seed()))
-        if stand_in is None:
+        stand_in = _stand_ins.get(key := hash(states))
+        if stand_in is None or stand_in.states != states:  # One that has been drawn from is an earlier restore's.
             stand_in = _stand_ins[key] = StandIn(states)
         return stand_in
 
@@ -77,7 +83,7 @@ class StandIn:
             self.states = generators.get_states()
 
 
-_stand_ins: "weakref.WeakValueDictionary[tuple[int, int], StandIn]" = weakref.WeakValueDictionary()
+_stand_ins: "weakref.WeakValueDictionary[int, StandIn]" = weakref.WeakValueDictionary()
 
 
 class Indices:
@@ -128,7 +134,7 @@ class Indices:
         pending: dict[int, Any] = dict(saved["pending"])
         if saved["sampler"] is not None:
             if pending and not same_rank:
-                raise CheckpointError("the checkpoint holds another rank's indices. Save and load each rank's own.")
+                raise CheckpointError("the checkpoint holds another rank's indices. Save tp.gather_state(loader).")
             if self.tap.iterator is None and saved["first"] is not None:  # A BatchSampler opens it only when asked.
                 self._batcher.sampler = iter(self.tap)  # type: ignore[union-attr]
             self.drawn, self.checksum, self.first = saved["drawn"], saved["checksum"], saved["first"]

@@ -1,8 +1,8 @@
 """Which rank this process is, and a private line to the others."""
 
 import atexit
-import json
 import os
+import pickle
 import threading
 import uuid
 import weakref
@@ -55,13 +55,13 @@ class Channel:
         return -least, most
 
     def gather(self, value: Any, what: str) -> list[Any]:
-        """Each rank's value, which is JSON data."""
-        text = json.dumps(value).encode()
+        """Each rank's value."""
+        data = pickle.dumps(value)
         with self._lock:
-            own = torch.frombuffer(bytearray(text.ljust(self.span(len(text), what)[1])), dtype=torch.uint8)
+            own = torch.frombuffer(bytearray(data.ljust(self.span(len(data), what)[1])), dtype=torch.uint8)
             everyone = [torch.empty_like(own) for _ in range(self.size)]
             self._gloo.allgather([everyone], [own]).wait()
-        return [json.loads(part.numpy().tobytes()) for part in everyone]
+        return [pickle.loads(part.numpy().tobytes()) for part in everyone]
 
     def common_seed(self, fingerprint: str, seed: int) -> int:
         """One seed for every group that distributes this pipeline, so that tensor-parallel peers see the same data.
