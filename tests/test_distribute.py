@@ -259,6 +259,24 @@ def test_few_files_are_split_by_record(tmp_path):
     assert "2 files do not go round" in parts[0].node.remarks()[1]
 
 
+def test_a_list_that_a_filter_leaves_short_is_split_by_record(tmp_path):
+    files = write_ids(tmp_path, [6] * 8).filter(lambda path: Path(path).stem < "2")
+    parts = ranks_of(files.flat_map(read_ids), 4, by="file")
+    assert [check_resume(ds) for ds in parts] == [list(range(rank, 12, 4)) for rank in range(4)]
+
+
+def test_a_short_list_that_is_repeated_feeds_every_lane():
+    parts = ranks_of(tp.range(3).repeat(), 4, by="file")
+    assert [check_resume(ds.take(6)) for ds in parts] == [[i % 3 for i in range(rank, 24, 4)] for rank in range(4)]
+
+
+def test_gather_state_takes_what_has_a_position():
+    iterator = iter(tp.range(3))
+    assert tp.gather_state([iterator]) == tp.gather_state(iterator)
+    with pytest.raises(TypeError, match=r"a Dataset has no position.*iter\(dataset\)"):
+        tp.gather_state(tp.range(3))
+
+
 def test_by_file_knows_its_length(tmp_path):
     ds = write_ids(tmp_path, [1] * 11).map(len).batch(2)
     assert [(len(part), len(list(part))) for part in ranks_of(ds, 2, by="file", lanes=4)] == [(4, 4), (3, 3)]
@@ -357,6 +375,14 @@ def test_the_training_loops_own_draws_are_not_blamed_on_a_function():
     assert entered.wait(5)
     torch.rand(1), drawn.set()
     assert [first, *iterator] == [0, 2, 4, 6]
+
+
+def test_a_function_that_reads_another_pipeline_is_random_only_if_that_is():
+    ds = tp.range(8).map(lambda i: sum(tp.range(i + 1))).filter(lambda total: total % 2)
+    assert [list(part) for part in ranks_of(ds, 2)] == [[1, 15], [3, 21]]
+    ds = tp.range(8).map(lambda i: next(iter(tp.range(9).shuffle()))).filter(bool)
+    with pytest.raises(RuntimeError, match="draws from a global"):
+        list(ranks_of(ds, 2)[0])
 
 
 def test_under_a_launcher_a_pipeline_must_name_its_policy(monkeypatch):

@@ -78,6 +78,8 @@ class Iterator(Generic[T]):
         self._bound: tuple[Dataset[Any], Plan] | None = None
         self._many = False
         """Whether several ranks read the dataset."""
+        self._nested = False
+        """Whether a function of another pipeline reads it."""
         self._share = (0, 1)
         self._pools: dict[Node, ProcessPool] | None = None
         """Pools that are started, and wait for their pass."""
@@ -127,7 +129,7 @@ class Iterator(Generic[T]):
         with self._lock:
             self._unbind()
             self._bound, self._pools = (dataset, plan), pools
-            self._many = policy.has_many_ranks(dataset.node, nested)
+            self._many, self._nested = policy.has_many_ranks(dataset.node, nested), nested
             self._share = dataset.epochs.share_of_stream() if split else (0, 1)
             if dataset.epochs.in_worker():  # A worker that is given no task must still count the pass.
                 self._position = self._start(take=True)
@@ -288,7 +290,9 @@ class Iterator(Generic[T]):
     def _start(self, take: bool) -> Position:
         dataset = self._binding()[0]
         epochs, many = dataset.epochs, self._many
-        seed, epoch = epochs.seed(), epochs.take(counts=not many) if take else epochs.peek()
+        # A needless draw inside another pipeline's function would make that function look random.
+        seed = 0 if self._nested and dataset._seeds is None else epochs.seed()
+        epoch = epochs.take(counts=not many) if take else epochs.peek()
         if take and many:
             policy.check_starts(dataset.node, epoch, epochs.starts())
         return Position(seed, epoch, share=self._share)

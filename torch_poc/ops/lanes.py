@@ -1,16 +1,17 @@
 """distribute(by="file"): the pipeline runs once for each lane, on that lane's share of every list."""
 
 from collections import deque
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from torch_poc.core.block import EMPTY, Block, mingle
-from torch_poc.core.context import Context
+from torch_poc.core.context import Context, Run
 from torch_poc.core.cursor import BLOCK_ELEMENTS, Cursor, Lookahead, State
 from torch_poc.core.node import INFINITE, NEUTRAL, UNKNOWN, Node, Step
-from torch_poc.core.selection import ALL, Selection
+from torch_poc.core.selection import ALL, ENDLESS, Selection
 from torch_poc.ops.assert_cardinality import AssertCardinality
 from torch_poc.ops.cache import Cache
 from torch_poc.ops.concatenate import total
@@ -60,8 +61,7 @@ class Share(Step):
 def shared(node: Node) -> tuple[Node, int | None]:
     """`node` with a `Share` after each list; and the length of the shortest list not yet turned into records."""
     if node.indexable or _names_only(node):
-        lists = [node] if node.cardinality() >= 0 else [step for step in node.walk() if not step.inputs]
-        return Share(node), sum(step.cardinality() for step in lists)
+        return Share(node), _length(node)
     if not node.inputs or isinstance(node, _GLOBAL):
         return Share(node), None
     inputs = {input: shared(input) for input in node.inputs}
@@ -69,7 +69,17 @@ def shared(node: Node) -> tuple[Node, int | None]:
     fewest = min([count for _, count in inputs.values() if count is not None], default=None)
     if fewest is not None and isinstance(node, Interleave | Unbatch):
         return Share(node, fewest), None
+    endless = isinstance(node, Repeat) and node.count is None
+    if fewest is not None and endless and all(len(step.inputs) < 2 for step in node.walk()):
+        return Share(node, fewest), fewest  # A lane that gets none of the list would have nothing to repeat.
     return node, fewest
+
+
+def _length(names: Node) -> int:
+    if (length := names.cardinality()) >= 0:
+        return length
+    with closing(Context(Run(0, 0, names)).open(names)) as cursor:
+        return cursor.skip(ENDLESS)
 
 
 def _names_only(node: Node) -> bool:
