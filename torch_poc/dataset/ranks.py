@@ -145,7 +145,8 @@ def _state_of(source: Any) -> Any:
 
 
 def _merged(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A loader over a torch dataset keeps a tuple, with an entry for each rank."""
+    """A loader over a torch dataset keeps a line of its fingerprint, and an entry of a tuple, for each rank."""
     if states and all(isinstance(state.get("state"), tuple) for state in states):
-        return {**states[0], "state": tuple(entry for state in states for entry in state["state"])}
+        entries = tuple(entry for state in states for entry in state["state"])
+        return {**states[0], "fingerprint": "\n".join(state["fingerprint"] for state in states), "state": entries}
     return checkpoint.merge(states)

@@ -266,12 +266,11 @@ class SampleEpochs:
             now, epoch = Chance(loader).get(), self.epoch
             if self.stand_in is not None:
                 now["global"] = self.stand_in.states
-            rank = _get_distributed_settings()[1]
-            state = {"now": now, "epoch": None, "rank": rank, "fingerprint": _fingerprint(loader)}
+            state, rank = {"now": now, "epoch": None}, _get_distributed_settings()[1]
             if epoch is not None:
                 state["epoch"] = {**epoch.state(), "now": now, "workers": loader.num_workers, "rank": rank}
         # In a tuple, which torch.distributed.checkpoint stores whole: what is inside changes from save to save.
-        own = {"version": checkpoint.VERSION, "fingerprint": state["fingerprint"], "state": (state,)}
+        own = {"version": checkpoint.VERSION, "fingerprint": _fingerprint(loader), "state": (state,)}
         return gather_state(own) if trainers.Lightning.is_saving() else own  # It keeps only rank 0's.
 
     def load_state_dict(self, loader: "DataLoader[Any]", state: Mapping[str, Any]) -> None:
@@ -280,10 +279,12 @@ class SampleEpochs:
         if state["version"] != checkpoint.VERSION:
             raise CheckpointError(f"the checkpoint has format {state['version']}. Upgrade torch_poc to read it.")
         rank = _get_distributed_settings()[1]
-        saved = next((theirs for theirs in state["state"] if theirs["rank"] == rank), state["state"][0])
-        if saved["fingerprint"] != _fingerprint(loader):
+        entries = list(zip(state["fingerprint"].splitlines(), state["state"], strict=True))
+        ours = [entry for entry in entries if entry[1]["epoch"] and entry[1]["epoch"]["rank"] == rank]
+        fingerprint, saved = ours[0] if ours else entries[rank % len(entries)]
+        if fingerprint != _fingerprint(loader):
             raise CheckpointError(
-                f"the checkpoint was saved with {saved['fingerprint']}, but this loader has {_fingerprint(loader)}."
+                f"the checkpoint was saved with {fingerprint}, but this loader has {_fingerprint(loader)}."
             )
         if saved["epoch"] is not None:
             if loader.tunes_workers:
