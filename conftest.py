@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -6,6 +7,9 @@ import torch
 import torch_poc
 
 NO_GPU = "no GPU"
+
+# From Python 3.14 the default is a fork server, whose workers take seconds each. Tests of other methods name them.
+multiprocessing.set_start_method("fork", force=True)
 
 
 def pytest_addoption(parser):

@@ -96,7 +96,7 @@ def test_every_checkpoint_resumes_exactly(kind, tmp_path):
     assert fit(kind, tmp_path / "epoch=0.ckpt", max_steps=EPOCHS * STEPS)[1] == whole[SAMPLES:]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in LOADERS if "pipeline" not in kind])
+@pytest.mark.parametrize("kind", LOADERS)
 def test_a_checkpoint_of_a_validation_resumes_exactly(kind, tmp_path):
     saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, save_on_train_epoch_end=False)
     options = {"max_epochs": EPOCHS, "limit_val_batches": 1, "val_check_interval": 2}

@@ -1,6 +1,7 @@
 """read_csv: rows of delimited text. Arrow parses them when they are loaded or batched, many at a time."""
 
 import os
+import sys
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -60,7 +61,9 @@ class CsvRows(Tabular, TextRecords):
         return self.layout
 
     def table(self) -> Any:
-        if (count := min(torch.get_num_threads(), self.nbytes // _THREAD_BYTES, len(self))) < 2:
+        count = max(1, min(torch.get_num_threads(), self.nbytes // _THREAD_BYTES, len(self)))
+        # On Python 3.10's main thread, each call of Arrow's reader searches the whole heap for a reference cycle.
+        if count == 1 and sys.version_info >= (3, 11):
             return self._parsed(self.rows)
         parts = np.array_split(self.rows, count)
         futures = [_threads(os.getpid()).submit(partial(self._parsed, rows)) for rows in parts]

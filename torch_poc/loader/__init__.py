@@ -140,8 +140,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
     def _is_accelerate_prepared(self) -> bool:
         if isinstance(self.dataset, Dataset):
             return trainers.keeps_loader(self, policy.is_split(self.dataset.node))
-        sampler = getattr(self.batch_sampler, "sampler", self.sampler)
-        return trainers.keeps_loader(self, isinstance(sampler, torch.utils.data.DistributedSampler))
+        return trainers.keeps_loader(self, trainers.has_split_sampler(self))
 
     def close(self) -> None:
         """Stop the workers of every iterator, and free staging memory. A later `iter` starts anew."""

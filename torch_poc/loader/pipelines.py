@@ -42,6 +42,8 @@ class PipelineEpochs:
 
     def start(self, loader: "DataLoader[Any]") -> Iterator[Any]:
         dataset, lightning = _pipeline(loader), trainers.Lightning.calling()
+        if lightning is not None and self.saved is not None and lightning.ends_epoch_first:
+            return iter(())  # type: ignore[return-value]
         if lightning is not None:
             self._follow(lightning, loader, dataset.epochs)
         if self.plan is None or not loader.persistent_workers:
