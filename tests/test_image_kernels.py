@@ -66,5 +66,6 @@ def test_the_binding_fits_nvjpegs_header(tmp_path):
         *[f"static_assert(({name}) == {value});" for name, value in nvjpeg.CONSTANTS.items()],
         *[f"static_assert(widths({name}) == {digits});" for name, digits in widths.items()],
     ]
-    compile_source("\n".join(lines), "-fsyntax-only", f"-I{tmp_path}", f"-I{include}")
+    (tmp_path / "nvjpeg.h").write_bytes((include / "nvjpeg.h").read_bytes())  # Away from a CUDA torch's own headers.
+    compile_source("\n".join(lines), "-fsyntax-only", f"-I{tmp_path}")
     assert set(re.findall(r"api\.(nvjpeg\w+)", Path(nvjpeg.__file__).read_text())) == set(nvjpeg.SIGNATURES)

@@ -1,7 +1,6 @@
 """read_csv: rows of delimited text. Arrow parses them when they are loaded or batched, many at a time."""
 
 import os
-import sys
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -61,9 +60,7 @@ class CsvRows(Tabular, TextRecords):
         return self.layout
 
     def table(self) -> Any:
-        count = max(1, min(torch.get_num_threads(), self.nbytes // _THREAD_BYTES, len(self)))
-        # On Python 3.10's main thread, each call of Arrow's reader searches the whole heap for a reference cycle.
-        if count == 1 and sys.version_info >= (3, 11):
+        if (count := min(torch.get_num_threads(), self.nbytes // _THREAD_BYTES, len(self))) < 2:
             return self._parsed(self.rows)
         parts = np.array_split(self.rows, count)
         futures = [_threads(os.getpid()).submit(partial(self._parsed, rows)) for rows in parts]
@@ -71,6 +68,8 @@ class CsvRows(Tabular, TextRecords):
 
     def _parsed(self, rows: Indices) -> Any:
         layout, pa = self.layout, arrow()
+        # On Python 3.10, Arrow would search the whole heap at each call, for a cycle that the collector frees anyway.
+        pa.lib.have_signal_refcycle = False
         data = np.empty(1 + rows[:, SIZE].sum(), np.uint8)
         data[0] = ord("\n")  # Or Arrow would take a first row's U+FEFF for a byte-order mark.
         gather(rows, torch.from_numpy(data[1:]))

@@ -21,7 +21,7 @@ from torch_poc.runtime.spawning import Shipped
 from torch_poc.runtime.staging import Arena, Shelf
 from torch_poc.runtime.worker import Job, serve
 
-_EXIT_SECONDS = 2.0
+_EXIT_SECONDS = 1.0
 
 # A worker learns of its parent's death from the end of its socket, so no other child may hold the parent's end.
 _parent_ends: "weakref.WeakSet[Connection]" = weakref.WeakSet()
