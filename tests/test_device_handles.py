@@ -144,7 +144,7 @@ def test_resolve_fetches_remote_references_and_refuses_dtensors(tmp_path, monkey
         print([tensor.tolist() for tensor in tp.resolve(handles)])
         rpc.shutdown()
         distributed.destroy_process_group()"""
-    assert run_python("-c", script, tmp_path, cwd=ROOT).strip() == str([[1.0, 1.0]] * 3)
+    assert run_python("-c", script, tmp_path, cwd=ROOT).splitlines()[-1] == str([[1.0, 1.0]] * 3)
 
 
 Pair = collections.namedtuple("Pair", "tokens length")

@@ -114,7 +114,7 @@ def test_a_signal_leaves_no_worker_and_no_segment(number):
         assert eventually(lambda: gone([parent.pid, *workers]), 5 if number == signal.SIGINT else 10)
         errors = parent.stderr.read()
     assert errors.count("Traceback") == errors.count("KeyboardInterrupt") == (number == signal.SIGINT)
-    assert not [name for name in set(os.listdir("/dev/shm")) - segments if str(parent.pid) in name]
+    assert not [name for name in set(os.listdir("/dev/shm")) - segments if name.startswith("torch")]
 
 
 @each_face

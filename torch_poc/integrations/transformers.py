@@ -1,5 +1,6 @@
 """A Hugging Face `Trainer` that reads a pipeline through `tp.DataLoader`, and resumes it without a replay."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +33,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         self._resumed_from = folder if folder and not self.args.ignore_data_skip else None
-        return super().train(resume_from_checkpoint, *arguments, **options)
+        if hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            return super().train(resume_from_checkpoint, *arguments, **options)
+        # Releases without that method, such as those for Python 3.10, would skip the batches seen a second time.
+        module = importlib.import_module("transformers.trainer")
+        skip = module.skip_first_batches
+        vars(module)["skip_first_batches"] = lambda data, count: data if isinstance(data, _Feed) else skip(data, count)
+        try:
+            return super().train(resume_from_checkpoint, *arguments, **options)
+        finally:
+            vars(module)["skip_first_batches"] = skip
 
     def get_train_dataloader(self) -> Any:
         source, args = self.train_dataset, self.args
