@@ -7,6 +7,7 @@ import zlib
 
 import pytest
 
+import torch_poc as tp
 from torch_poc.storage import File, codecs
 
 
@@ -33,3 +34,11 @@ def test_a_stream_that_ends_near_the_end_of_a_piece(tmp_path, extra):
     (path := tmp_path / "file").write_bytes(gzip.compress(data := b"a" * (codecs._OUTPUT_BYTES + extra)))
     with File.of(path).stream() as stream:
         assert stream.readall() == data
+
+
+@pytest.mark.parametrize("name", ["a.txt.gz", "a.txt.zst"])
+def test_a_compressed_file_of_no_bytes_is_cut_off(tmp_path, name):
+    (tmp_path / name).touch()
+    for read in (tp.read_lines, tp.read_tfrecord):
+        with pytest.raises(tp.DataError, match="cut off"):
+            list(read(tmp_path / name))

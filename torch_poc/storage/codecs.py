@@ -63,7 +63,8 @@ def detect(path: str, head: bytes) -> str | None:
     for name, marks in _MAGIC.items():
         if head.startswith(marks):
             return name
-    return "zlib" if named_by(path) == "zlib" else None
+    named = named_by(path)
+    return named if named == "zlib" or not head else None  # Even an empty stream has a header: no bytes is a cut.
 
 
 def decompress(source: Seekable, codec: str) -> Generator[bytes, None, None]:
@@ -108,5 +109,5 @@ def _pieces(source: Seekable, codec: str, slowly_from: int) -> Iterator[bytes]:
             if decompressor.eof:
                 data, decompressor = decompressor.unused_data, None
         start = source.tell()
-    if decompressor is not None:
+    if decompressor is not None or not start:
         raise DataError(f"{source.name} is cut off: its {codec} stream is unfinished after {source.size} bytes.")
